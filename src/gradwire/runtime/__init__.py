@@ -1,0 +1,1 @@
+"""The job: its launcher, its ranks and their health."""
