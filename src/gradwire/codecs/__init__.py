@@ -1,1 +1,7 @@
-"""Tensors to bytes and back."""
+"""Tensors to bytes and back, with no idea of ranks. Importing this does not import Numba."""
+
+from gradwire.codecs.format import COMPRESSIBLE, EXACT, Format, Run
+from gradwire.codecs.kernels import Kernels, kernels_for
+from gradwire.codecs.layout import Layout
+
+__all__ = ["COMPRESSIBLE", "EXACT", "Format", "Kernels", "Layout", "Run", "kernels_for"]

@@ -1,0 +1,57 @@
+"""What a packet holds and where: formats, runs and layouts. See docs/wire-format.md."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+COMPRESSIBLE = (torch.float32, torch.float16, torch.bfloat16)
+"""The dtypes that a format other than `EXACT` accepts."""
+
+ALIGNMENT = 4
+"""Each run's encoding starts at a multiple of this many bytes."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """How values become bytes: integer codes of 2 to 8 bits, 16-bit floats, or (None) unchanged."""
+
+    bits: int | Literal["bf16", "fp16"] | None
+    block: int = 128
+
+    def __post_init__(self) -> None:
+        if self.bits not in (None, "bf16", "fp16", *range(2, 9)) or self.block < 1:
+            raise ValueError(f"there is no format with bits={self.bits!r}, block={self.block!r}")
+
+    def __str__(self) -> str:
+        if self.bits is None:
+            return "exact"
+        return f"{self.bits}{'bit' if isinstance(self.bits, int) else ''}/{self.block}"
+
+    def header_nbytes(self, count: int) -> int:
+        """The size of the block headers, which come before the codes of `count` values."""
+        if self.bits is None:
+            return 0
+        return -(-count // self.block) * (8 if isinstance(self.bits, int) else 4)
+
+    def code_nbytes(self, count: int, dtype: torch.dtype) -> int:
+        """The size of the codes of `count` values."""
+        if self.bits is None:
+            return count * dtype.itemsize
+        return -(-count * self.bits // 8) if isinstance(self.bits, int) else 2 * count
+
+    def nbytes(self, count: int, dtype: torch.dtype) -> int:
+        """The size of a run of `count` values: headers, codes, and padding to a multiple of 4."""
+        size = self.header_nbytes(count) + self.code_nbytes(count, dtype)
+        return size + -size % ALIGNMENT
+
+
+EXACT = Format(None)
+
+
+class Run(NamedTuple):
+    """A stretch of a flat tensor, in elements. Its blocks count from `start`."""
+
+    start: int
+    count: int  # type: ignore[assignment]  # hides tuple.count
+    format: Format

@@ -1,0 +1,119 @@
+"""The description of one packet, and the checks of tensors against it."""
+
+import math
+from collections.abc import Iterator
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from gradwire.codecs.format import ALIGNMENT, COMPRESSIBLE, Run
+
+ROW = np.dtype(
+    [(name, np.int64) for name in ("start", "count", "bits", "block", "tile", "at", "codes", "end")]
+)
+"""One run in `Layout.table`. Its headers start at byte `at`, its codes at `codes`, and the next
+run at `end`. `bits` is an integer width or one of the three codes below."""
+
+EXACT_BITS, FP16_BITS, BF16_BITS = 0, -1, -2
+_BITS: dict[object, int] = {None: EXACT_BITS, "fp16": FP16_BITS, "bf16": BF16_BITS}
+
+TILE = 2048
+"""About this many values pass through a kernel's stages together, staying in the L1 cache."""
+
+
+class Layout:
+    """One packet: the encodings of `runs`, one after another. Build it once and reuse it.
+
+    Attributes:
+        nbytes: The size of the packet, a multiple of 4.
+        extent: The fewest elements that a tensor needs to hold every run.
+        table: A `ROW` for each run that is not empty.
+        tile: The most values that a kernel works on at a time.
+        tile_blocks: The most blocks that a kernel works on at a time.
+    """
+
+    def __init__(self, runs: tuple[Run, ...], dtype: torch.dtype) -> None:
+        self.runs = tuple(runs)
+        self.dtype = dtype
+        for run in self.runs:
+            if run.start < 0 or run.count < 0:
+                raise ValueError(f"a run cannot have a negative start or count: {run}")
+            if run.format.bits is not None and dtype not in COMPRESSIBLE:
+                raise ValueError(f"{run.format} takes one of {COMPRESSIBLE}, not {dtype}")
+        sizes = (run.format.nbytes(run.count, dtype) for run in self.runs)
+        self._offsets = list(accumulate(sizes, initial=0))
+        self.nbytes = self._offsets[-1]
+        self.extent = max((run.start + run.count for run, _ in self.spans()), default=0)
+        self.table = np.array([_row(run, span) for run, span in self.spans()], dtype=ROW)
+        self.table.flags.writeable = False
+        self.tile = int(self.table["tile"].max(initial=0))
+        self.tile_blocks = int((-(-self.table["tile"] // self.table["block"])).max(initial=0))
+        self._table_address = self.table.ctypes.data
+
+    def __repr__(self) -> str:
+        return f"Layout({self.runs}, {self.dtype})"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A copy is rebuilt, because the table's address belongs to this object.
+        return Layout, (self.runs, self.dtype)
+
+    @property
+    def table_address(self) -> int:
+        """Where `table` lies in memory."""
+        return self._table_address
+
+    def spans(self) -> Iterator[tuple[Run, slice]]:
+        """Each run that is not empty, with its bytes in the packet."""
+        for run, at, end in zip(self.runs, self._offsets, self._offsets[1:], strict=False):
+            if run.count:
+                yield run, slice(at, end)
+
+    def check_values(self, values: torch.Tensor, dtype: torch.dtype | None = None) -> None:
+        """Raises unless `values` is flat, holds every run and has `dtype` (by default, ours)."""
+        dtype = dtype or self.dtype
+        if values.dtype != dtype or not _is_flat(values, self.extent):
+            raise _mismatch(f"1-D contiguous {dtype} with at least {self.extent} elements", values)
+
+    def check_packet(self, packet: torch.Tensor) -> None:
+        """Raises unless `packet` can hold this layout."""
+        if packet.dtype != torch.uint8 or not _is_flat(packet, self.nbytes):
+            raise _mismatch(f"a 1-D contiguous uint8 packet of {self.nbytes} bytes or more", packet)
+        if self.nbytes and packet.data_ptr() % ALIGNMENT:
+            raise ValueError(f"a packet must start at a multiple of {ALIGNMENT} bytes")
+
+    def check_reduce(self, packets: torch.Tensor, position: int, divisor: int) -> None:
+        """Raises unless each row of `packets` can hold this layout, and the numbers make sense."""
+        shape = packets.shape
+        if packets.dtype != torch.uint8 or len(shape) != 2:
+            raise _mismatch("2-D uint8 packets", packets)
+        if shape[0] and self.nbytes:
+            row_stride, stride = packets.stride()
+            if shape[1] < self.nbytes or stride != 1:
+                raise _mismatch(f"contiguous rows of {self.nbytes} bytes or more", packets)
+            if packets.data_ptr() % ALIGNMENT or (shape[0] > 1 and row_stride % ALIGNMENT):
+                raise ValueError(f"each packet must start at a multiple of {ALIGNMENT} bytes")
+        if not 0 <= position <= shape[0]:
+            raise ValueError(f"position must be from 0 to {shape[0]}, not {position}")
+        if divisor < 1:
+            raise ValueError(f"divisor must be 1 or more, not {divisor}")
+
+
+def _row(run: Run, span: slice) -> tuple[int, ...]:
+    bits = run.format.bits
+    block = TILE if bits is None else min(run.format.block, run.count)
+    # A tile is whole blocks, and a multiple of 8 values so that its codes are whole bytes.
+    unit = math.lcm(block, 8)
+    tile = min(max(TILE // unit, 1) * unit, run.count)
+    codes = span.start + run.format.header_nbytes(run.count)
+    code = bits if isinstance(bits, int) else _BITS[bits]
+    return run.start, run.count, code, block, tile, span.start, codes, span.stop
+
+
+def _is_flat(tensor: torch.Tensor, size: int) -> bool:
+    return tensor.dim() == 1 and tensor.numel() >= size and tensor.is_contiguous()
+
+
+def _mismatch(expected: str, tensor: torch.Tensor) -> ValueError:
+    found = f"{tensor.dtype} of shape {tuple(tensor.shape)} and strides {tensor.stride()}"
+    return ValueError(f"expected {expected}, got {found}")

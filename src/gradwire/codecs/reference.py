@@ -1,0 +1,179 @@
+"""The codecs in plain torch, for any device. Every other implementation matches these bits."""
+
+import torch
+import torch.nn.functional as F
+
+from gradwire.codecs.format import COMPRESSIBLE, Format
+from gradwire.codecs.layout import Layout
+
+ROUNDER = 1.5 * 2**23
+"""Adding this in fp32 rounds a small number to the nearest integer, ties to even."""
+
+SMALLEST_SCALE = 2.0**-126
+"""The smallest normal fp32. Its reciprocal is finite."""
+
+_HALVES: dict[object, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class ReferenceKernels:
+    """`Kernels` as a few tensor operations for each run."""
+
+    @torch.no_grad()
+    def encode(self, values: torch.Tensor, layout: Layout, packet: torch.Tensor) -> None:
+        layout.check_values(values)
+        layout.check_packet(packet)
+        for (start, count, format), span in layout.spans():
+            _encode(values[start : start + count], format, layout.dtype, packet[span])
+
+    @torch.no_grad()
+    def decode(self, packet: torch.Tensor, layout: Layout, values: torch.Tensor) -> None:
+        layout.check_values(values)
+        layout.check_packet(packet)
+        for (start, count, format), span in layout.spans():
+            values[start : start + count] = _decode(packet[span], count, format, layout.dtype)
+
+    @torch.no_grad()
+    def decode_add(self, packet: torch.Tensor, layout: Layout, total: torch.Tensor) -> None:
+        layout.check_values(total, torch.float32)
+        layout.check_packet(packet)
+        for (start, count, format), span in layout.spans():
+            total[start : start + count] += _decode(packet[span], count, format, layout.dtype)
+
+    @torch.no_grad()
+    def reduce(
+        self,
+        packets: torch.Tensor,
+        position: int,
+        values: torch.Tensor,
+        layout: Layout,
+        divisor: int,
+        out: torch.Tensor | None,
+    ) -> None:
+        layout.check_values(values)
+        layout.check_reduce(packets, position, divisor)
+        if out is not None:
+            layout.check_packet(out)
+        dtype = layout.dtype
+        for (start, count, format), span in layout.spans():
+            own = values[start : start + count]
+            terms = [_decode(packet[span], count, format, dtype) for packet in packets]
+            terms.insert(position, own)
+            total = terms[0].to(torch.float32 if dtype in COMPRESSIBLE else dtype, copy=True)
+            for term in terms[1:]:
+                total += term
+            if divisor != 1:
+                total = _divide(total, divisor)
+            if out is not None:
+                _encode(total, format, dtype, out[span])
+                total = _decode(out[span], count, format, dtype)
+            own.copy_(total)
+
+
+def _divide(values: torch.Tensor, divisor: int) -> torch.Tensor:
+    # CUDA multiplies by the reciprocal of a Python number; it divides by a tensor.
+    if values.is_floating_point() or values.is_complex():
+        return values / values.new_full((), divisor)
+    return values.div(divisor, rounding_mode="trunc")
+
+
+def _encode(values: torch.Tensor, format: Format, dtype: torch.dtype, out: torch.Tensor) -> None:
+    """Fills `out` with one run. `values` may be wider than the `dtype` they will decode to."""
+    count = len(values)
+    if format.bits is None:
+        parts = [values.to(dtype)]
+    elif isinstance(format.bits, int):
+        headers, codes = _quantise(_blocks(values.float(), format.block), format.bits, dtype)
+        parts = [headers, _pack(codes.flatten()[:count], format.bits)]
+    else:
+        headers, codes = _normalise(_blocks(values.float(), format.block), dtype)
+        parts = [headers, codes.flatten()[:count].to(_HALVES[format.bits])]
+    at = 0
+    for part in parts:
+        out[at : at + part.nbytes] = _flat_view(part, torch.uint8)
+        at += part.nbytes
+    out[at:] = 0
+
+
+def _decode(data: torch.Tensor, count: int, format: Format, dtype: torch.dtype) -> torch.Tensor:
+    """One run's values: in `dtype` if it is exact, otherwise in fp32."""
+    split = format.header_nbytes(count)
+    codes = data[split : split + format.code_nbytes(count, dtype)]
+    if format.bits is None:
+        return _flat_view(codes, dtype)
+    headers = _flat_view(data[:split], torch.int32)
+    if isinstance(format.bits, int):
+        blocks = _blocks(_unpack(codes, count, format.bits), format.block)
+        values = _dequantise(headers.view(-1, 2), blocks, dtype)
+    else:
+        blocks = _blocks(_flat_view(codes, _HALVES[format.bits]).float(), format.block)
+        values = blocks * headers.view(torch.float32)[:, None]
+    return values.flatten()[:count]
+
+
+def _flat_view(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The bytes of a contiguous tensor as 1-D `dtype`, copied if they are not aligned for it."""
+    flat = tensor.as_strided((tensor.numel(),), (1,))
+    aligned = flat.storage_offset() * flat.itemsize % dtype.itemsize == 0
+    return (flat if aligned else flat.clone()).view(dtype)
+
+
+def _blocks(values: torch.Tensor, block: int) -> torch.Tensor:
+    """A row for each block. A ragged one repeats its last value, which keeps its range."""
+    block = min(block, len(values))
+    if missing := -len(values) % block:
+        values = torch.cat([values, values[-1:].expand(missing)])
+    return values.view(-1, block)
+
+
+def _quantise(
+    blocks: torch.Tensor, bits: int, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The int32 header pairs and the uint8 codes of `blocks`."""
+    top = 2**bits - 1
+    low, high = blocks.amin(1, keepdim=True), blocks.amax(1, keepdim=True)
+    finite = low.to(dtype).isfinite() & high.to(dtype).isfinite()
+    offset = low.clamp(min=0) + high.clamp(max=0) + 0.0  # the last term turns -0.0 into 0.0
+    scale = _divide(high - low, top)
+    scale = torch.where(scale.isinf(), _divide(high, top) - _divide(low, top), scale)
+    scale_bits = (scale.clamp(min=SMALLEST_SCALE).view(torch.int32) + 0xFF) & ~0xFF
+    inverse = scale_bits.view(torch.float32).reciprocal()
+    zero = (offset - low) * inverse + ROUNDER
+    codes = ((blocks - offset) * inverse + zero - ROUNDER).clamp(max=top)
+    first = scale_bits | torch.where(finite, zero - ROUNDER, 0).int()
+    second = torch.where(finite, offset, torch.nan).view(torch.int32)
+    headers = torch.cat([torch.where(finite, first, 0), second], dim=1)
+    return headers, torch.where(finite, codes, top).to(torch.uint8)
+
+
+def _dequantise(headers: torch.Tensor, codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    zero = headers[:, :1] & 0xFF
+    scale = (headers[:, :1] & ~0xFF).view(torch.float32)
+    offset = headers.view(torch.float32)[:, 1:]
+    limit = torch.finfo(dtype).max
+    return ((codes - zero).float() * scale + offset).clamp(-limit, limit)
+
+
+def _normalise(blocks: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The largest magnitude in each block, and the blocks divided by it."""
+    peak = blocks.abs().amax(1, keepdim=True)
+    finite = peak.to(dtype).isfinite()
+    return torch.where(finite, peak, torch.nan), torch.where(finite & (peak > 0), blocks / peak, 0)
+
+
+def _pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """Codes as a stream of bits, lowest first. Eight codes make `bits` bytes."""
+    if bits == 8:
+        return codes
+    lanes = torch.arange(8, device=codes.device)
+    words = (F.pad(codes, (0, -len(codes) % 8)).view(-1, 8).long() << lanes * bits).sum(1)
+    stream = ((words[:, None] >> lanes[:bits] * 8) & 0xFF).to(torch.uint8)
+    return stream.flatten()[: -(-len(codes) * bits // 8)]
+
+
+def _unpack(stream: torch.Tensor, count: int, bits: int) -> torch.Tensor:
+    if bits == 8:
+        return stream
+    lanes = torch.arange(8, device=stream.device)
+    groups = F.pad(stream, (0, -len(stream) % bits)).view(-1, bits)
+    words = (groups.long() << lanes[:bits] * 8).sum(1)
+    return ((words[:, None] >> lanes * bits) & (2**bits - 1)).to(torch.uint8).flatten()[:count]
