@@ -1,1 +1,8 @@
-"""What the compiled kernels share: compilation, caching and vector instructions."""
+"""Compiles CPU kernels with Numba. The submodules import Numba; this package alone does not.
+
+- `jit`: `compile_kernel` turns a Python function into native code that releases the GIL.
+- `cache`: keeps that code on disk.
+- `vector` and `flow`: write explicit SIMD routines that such a function can call.
+- `floats`: loads and stores of fp32, fp16 and bf16 vectors.
+- `arrays`: ready-made routines that copy, convert, add and divide at raw addresses.
+"""

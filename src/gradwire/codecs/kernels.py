@@ -50,4 +50,8 @@ def kernels_for(device: torch.device | str) -> Kernels:
 
 @cache
 def _kernels(device_type: str) -> Kernels:
-    return ReferenceKernels()
+    if device_type != "cpu":
+        return ReferenceKernels()
+    from gradwire.codecs.cpu import CpuKernels  # Numba loads here, and not before
+
+    return CpuKernels()

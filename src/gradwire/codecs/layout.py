@@ -10,16 +10,19 @@ import torch
 from gradwire.codecs.format import ALIGNMENT, COMPRESSIBLE, Run
 
 ROW = np.dtype(
-    [(name, np.int64) for name in ("start", "count", "bits", "block", "tile", "at", "codes", "end")]
+    [(name, np.int64) for name in ("start", "count", "bits", "block", "tile", "at", "codes", "pad")]
 )
-"""One run in `Layout.table`. Its headers start at byte `at`, its codes at `codes`, and the next
-run at `end`. `bits` is an integer width or one of the three codes below."""
+"""One run in `Layout.table`. Its headers start at byte `at`, its codes at `codes`, and its
+padding at `pad`. `bits` is an integer width or one of the three codes below."""
 
 EXACT_BITS, FP16_BITS, BF16_BITS = 0, -1, -2
 _BITS: dict[object, int] = {None: EXACT_BITS, "fp16": FP16_BITS, "bf16": BF16_BITS}
 
 TILE = 2048
 """About this many values pass through a kernel's stages together, staying in the L1 cache."""
+
+GROUP = 32
+"""A kernel packs this many codes at a time."""
 
 
 class Layout:
@@ -30,7 +33,6 @@ class Layout:
         extent: The fewest elements that a tensor needs to hold every run.
         table: A `ROW` for each run that is not empty.
         tile: The most values that a kernel works on at a time.
-        tile_blocks: The most blocks that a kernel works on at a time.
     """
 
     def __init__(self, runs: tuple[Run, ...], dtype: torch.dtype) -> None:
@@ -45,23 +47,14 @@ class Layout:
         self._offsets = list(accumulate(sizes, initial=0))
         self.nbytes = self._offsets[-1]
         self.extent = max((run.start + run.count for run, _ in self.spans()), default=0)
-        self.table = np.array([_row(run, span) for run, span in self.spans()], dtype=ROW)
+        self.table = np.array(
+            [_row(run, span.start, dtype) for run, span in self.spans()], dtype=ROW
+        )
         self.table.flags.writeable = False
         self.tile = int(self.table["tile"].max(initial=0))
-        self.tile_blocks = int((-(-self.table["tile"] // self.table["block"])).max(initial=0))
-        self._table_address = self.table.ctypes.data
 
     def __repr__(self) -> str:
         return f"Layout({self.runs}, {self.dtype})"
-
-    def __reduce__(self) -> tuple[object, ...]:
-        # A copy is rebuilt, because the table's address belongs to this object.
-        return Layout, (self.runs, self.dtype)
-
-    @property
-    def table_address(self) -> int:
-        """Where `table` lies in memory."""
-        return self._table_address
 
     def spans(self) -> Iterator[tuple[Run, slice]]:
         """Each run that is not empty, with its bytes in the packet."""
@@ -99,15 +92,16 @@ class Layout:
             raise ValueError(f"divisor must be 1 or more, not {divisor}")
 
 
-def _row(run: Run, span: slice) -> tuple[int, ...]:
+def _row(run: Run, at: int, dtype: torch.dtype) -> tuple[int, ...]:
     bits = run.format.bits
     block = TILE if bits is None else min(run.format.block, run.count)
-    # A tile is whole blocks, and a multiple of 8 values so that its codes are whole bytes.
-    unit = math.lcm(block, 8)
+    # A tile is whole blocks, and whole groups so that its codes start on a byte.
+    unit = math.lcm(block, GROUP)
     tile = min(max(TILE // unit, 1) * unit, run.count)
-    codes = span.start + run.format.header_nbytes(run.count)
+    codes = at + run.format.header_nbytes(run.count)
+    pad = codes + run.format.code_nbytes(run.count, dtype)
     code = bits if isinstance(bits, int) else _BITS[bits]
-    return run.start, run.count, code, block, tile, span.start, codes, span.stop
+    return run.start, run.count, code, block, tile, at, codes, pad
 
 
 def _is_flat(tensor: torch.Tensor, size: int) -> bool:

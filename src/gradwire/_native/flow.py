@@ -1,0 +1,106 @@
+"""Functions, branches and loops over `Vector`s.
+
+The Python code of a routine runs once, while a kernel compiles. Python's own `if` and `for` thus
+choose and repeat code, while the helpers here emit the branches and loops that the CPU runs.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from gradwire._native.vector import I64, Vector
+
+T = TypeVar("T", bound=int)
+
+
+def routine(body: Callable[..., None]) -> Callable[..., None]:
+    """Makes `body` callable from kernels. It receives each argument as an `I64` scalar."""
+    signature = inspect.signature(body)
+    count = len(signature.parameters)
+    name = f"{body.__module__}.{body.__name__}"
+
+    def define(context: Any, module: Any) -> Any:
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * count), name)
+        function.linkage = "internal"
+        # The loops are already as wide as they should be. `optsize` keeps LLVM from unrolling
+        # and vectorising their scalar tails, which takes long to compile and gains nothing.
+        for attribute in ("noinline", "nounwind", "optsize"):
+            function.attributes.add(attribute)
+        builder = ir.IRBuilder(function.append_basic_block())
+        builder.target = context.codegen().magic_tuple()
+        body(*(Vector(builder, argument) for argument in function.args))
+        builder.ret_void()
+        return function
+
+    def call(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        builder.call(builder.module.globals.get(name) or define(context, builder.module), arguments)
+        return context.get_dummy_value()
+
+    def typer(*_: Any, **__: Any) -> Any:
+        return types.void(*[types.int64] * count), call
+
+    first = inspect.Parameter("typing_context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    parameters = [first, *signature.parameters.values()]
+    typer.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    typer.__name__, typer.__doc__ = body.__name__, body.__doc__
+    return intrinsic(typer)
+
+
+class Variable:
+    """A `Vector` that keeps its value across branches and turns of a loop."""
+
+    def __init__(self, initial: Vector) -> None:
+        self._builder = initial.builder
+        self._slot = cgutils.alloca_once(self._builder, initial.value.type)
+        self.set(initial)
+
+    def get(self) -> Vector:
+        return Vector(self._builder, self._builder.load(self._slot))
+
+    def set(self, value: Vector) -> None:
+        self._builder.store(value.value, self._slot)
+
+
+def when(condition: Vector) -> AbstractContextManager[Any]:
+    """The body of the `with` statement runs only if the scalar `condition` holds."""
+    return condition.builder.if_then(condition.value)
+
+
+def cases(selector: Vector, options: Iterable[T]) -> Iterator[T]:
+    """Compiles the body of the `for` statement for each option; the one selected runs."""
+    for option in options:
+        with when(selector.equals(int(option))):
+            yield option
+
+
+def sweep(count: Vector, widths: Iterable[int] = (32, 8, 1)) -> Iterator[tuple[Vector, int]]:
+    """Covers `range(count)` with a loop for each width. Yields the index and the width."""
+    index = Variable(count.like(0))
+    for lanes in widths:
+        for start in _loop(index, count - (lanes - 1), lanes):
+            yield start, lanes
+
+
+def pieces(count: Vector, size: Vector) -> Iterator[tuple[Vector, Vector, Vector]]:
+    """Cuts `range(count)` into pieces of `size`. Yields the number, start and length of each."""
+    number = Variable(count.like(0))
+    for start in _loop(Variable(count.like(0)), count, size):
+        yield number.get(), start, (count - start).at_most(size)
+        number.set(number.get() + 1)
+
+
+def _loop(index: Variable, stop: Vector, step: Vector | int) -> Iterator[Vector]:
+    builder = stop.builder
+    body, done = builder.append_basic_block("loop"), builder.append_basic_block("done")
+    builder.cbranch((index.get() < stop).value, body, done)
+    builder.position_at_end(body)
+    yield index.get()
+    index.set(index.get() + step)
+    builder.cbranch((index.get() < stop).value, body, done)
+    builder.position_at_end(done)
