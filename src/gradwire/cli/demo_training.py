@@ -1,0 +1,94 @@
+"""One training run of the demo. This is how any script uses gradwire."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.utils.data import BatchSampler
+
+import gradwire as gw
+from gradwire.cli.demo_model import Transformer
+from gradwire.cli.demo_text import load_windows
+
+CONTEXT = 32
+BATCH = 16
+LEARNING_RATE = 4e-3
+
+
+@dataclass(frozen=True)
+class Run:
+    compression: str
+    parameters: int
+    untrained_loss: float
+    held_out_loss: float
+    bytes_sent_per_step: float
+    bytes_uncompressed_per_step: float
+    step_seconds: float
+    wait_seconds: float
+
+
+def train(
+    world: gw.World,
+    compression: str | None,
+    *,
+    steps: int,
+    seed: int,
+    on_step: Callable[[float], None],
+) -> Run:
+    """Train from the weights and in the order that ``seed`` gives; tell ``on_step`` each loss."""
+    windows, held_out = load_windows(CONTEXT)
+    torch.manual_seed(seed)
+    network = Transformer(context=CONTEXT, width=128, layers=2).to(world.device)
+    untrained_loss = _evaluate(world, network, held_out)
+
+    model = gw.replicate(network, compression=compression)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / (0.1 * steps), (steps - step) / (0.7 * steps), 1)
+    )
+    sent, uncompressed, waits, durations = [], [], [], []
+    for batch in itertools.islice(_batches(windows, seed), steps):
+        start = time.perf_counter()
+        loss = model(batch.to(world.device))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        value = loss.item()
+        durations.append(time.perf_counter() - start)
+        stats = gw.stats(model)
+        sent.append(stats.bytes_sent)
+        uncompressed.append(stats.bytes_uncompressed)
+        waits.append(stats.wait_seconds)
+        on_step(value)
+
+    return Run(
+        compression=compression or "exact",
+        parameters=sum(parameter.numel() for parameter in network.parameters()),
+        untrained_loss=untrained_loss,
+        held_out_loss=_evaluate(world, network, held_out),
+        bytes_sent_per_step=statistics.fmean(sent),
+        bytes_uncompressed_per_step=statistics.fmean(uncompressed),
+        step_seconds=statistics.median(durations),
+        wait_seconds=statistics.median(waits),
+    )
+
+
+def _batches(windows: torch.Tensor, seed: int) -> Iterator[torch.Tensor]:
+    batches = BatchSampler(gw.Sampler(windows, seed=seed), BATCH, drop_last=False)
+    while True:
+        for indices in batches:
+            yield windows[indices]
+
+
+@torch.no_grad()
+def _evaluate(world: gw.World, network: Transformer, windows: torch.Tensor) -> float:
+    sampler = gw.Sampler(windows, shuffle=False, pad=False)
+    total = sum(
+        network(windows[indices].to(world.device)).item() * len(indices)
+        for indices in BatchSampler(sampler, 64, drop_last=False)
+    )
+    return float(world.mean(total / max(len(sampler), 1), weight=len(sampler)))

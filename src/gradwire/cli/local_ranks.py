@@ -1,0 +1,99 @@
+"""Runs a command as several ranks on this host, and leaves none of them behind."""
+
+import ctypes
+import functools
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+import torch
+
+from gradwire.runtime.launcher import LOOPBACK
+
+_GRACE_SECONDS = 2.0
+_PR_SET_PDEATHSIG = 1
+
+
+def run(command: Sequence[str], count: int) -> int:
+    """Run ``count`` ranks to their end. Returns 0, or the status of the first that failed."""
+    shared = {"OMP_NUM_THREADS": "1", **os.environ}
+    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    shared |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(_free_port())}
+    if 0 < torch.cuda.device_count() < count:
+        _say(f"fewer GPUs than the {count} ranks, so they run on the CPU")
+        shared["CUDA_VISIBLE_DEVICES"] = ""
+
+    ranks: list[subprocess.Popen[bytes]] = []
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        for rank in range(count):
+            ranks.append(
+                subprocess.Popen(
+                    command,
+                    env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                    stdin=subprocess.DEVNULL,
+                    preexec_fn=functools.partial(_follow_parent, os.getpid()),
+                )
+            )
+        return _first_failure(ranks)
+    finally:
+        _stop(ranks)
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _free_port() -> int:
+    # Not an ephemeral port, which any outgoing connection could take before rank 0 listens.
+    for port in random.SystemRandom().sample(range(10000, 15000), 100):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("", port))
+            except OSError:
+                continue
+            return port
+    raise OSError("Found no free port from 10000 to 14999 for the ranks to meet on.")
+
+
+def _follow_parent(parent: int) -> None:
+    """In a new rank: leave Ctrl-C to the parent, and die with it even if it is killed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != parent:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _first_failure(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
+    while True:
+        statuses = [process.poll() for process in ranks]
+        for rank, status in enumerate(statuses):
+            if status:
+                _wait(ranks)  # the others may have something to say about it
+                how = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
+                _say(f"rank {rank} {how}")
+                return 128 - status if status < 0 else status
+        if None not in statuses:
+            return 0
+        time.sleep(0.1)
+
+
+def _wait(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while any(process.poll() is None for process in ranks) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def _stop(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
+    # Ranks hold nothing that outlives them. Killed at once, none reports its peers as lost.
+    for process in ranks:
+        process.kill()
+    if any([process.wait() for process in ranks]) and sys.stderr.isatty():
+        print("\x1b[?25h", file=sys.stderr)  # a killed progress bar leaves the cursor hidden
+
+
+def _say(message: str) -> None:
+    print(f"gradwire: {message}", file=sys.stderr)
