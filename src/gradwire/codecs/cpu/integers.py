@@ -92,10 +92,14 @@ def dequantise(
     for adds in cases(add, (False, True)):
         for number, start, size in pieces(count, block):
             zero, scale, offset = _header(headers, number)
-            for index, lanes in sweep(size):
-                steps = ((codes + start + index).load(I8, lanes).to(I32) - zero).to(F32)
-                values = steps.multiply_add(scale, offset).at_most(highest).at_least(lowest)
-                floats.accumulate(total, start + index, values, adds)
+            reach = scale * 256 + (offset.view(I32) & MAGNITUDE).view(F32)  # beyond any code
+            for clamps in cases(reach > highest, (False, True)):
+                for index, lanes in sweep(size, (8, 1) if clamps else (32, 8, 1)):
+                    steps = ((codes + start + index).load(I8, lanes).to(I32) - zero).to(F32)
+                    values = steps.multiply_add(scale, offset)
+                    if clamps:
+                        values = values.at_most(highest).at_least(lowest)
+                    floats.accumulate(total, start + index, values, adds)
 
 
 def _header(headers: Vector, number: Vector) -> tuple[Vector, Vector, Vector]:
