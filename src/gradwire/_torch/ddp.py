@@ -1,0 +1,49 @@
+"""DistributedDataParallel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+class BufferSyncDDP(DistributedDataParallel):
+    """A DDP whose broadcast of buffers before each forward pass a subclass may take over."""
+
+    def broadcast_buffers_from(self, buffers: Sequence[torch.Tensor], source: int) -> bool:
+        """Returns False to leave the broadcast to DDP."""
+        return False
+
+    def _distributed_broadcast_coalesced(
+        self, tensors: Any, buffer_size: Any, authoritative_rank: int = 0
+    ) -> None:
+        if not self.broadcast_buffers_from(tensors, authoritative_rank):
+            super()._distributed_broadcast_coalesced(tensors, buffer_size, authoritative_rank)
+
+
+def comm_hooks(ddp: DistributedDataParallel) -> list[tuple[Any, Any]]:
+    """The (hook, state) pairs registered on `ddp`; a copy lists those of its original."""
+    return getattr(ddp, "_comm_hooks", [])
+
+
+def has_bucket_reducer(ddp: DistributedDataParallel) -> bool:
+    """Whether `ddp` hands its gradients to a hook in buckets."""
+    return not (ddp._use_python_reducer or ddp._delay_all_reduce_all_params)
+
+
+def averages_over_active_ranks(ddp: DistributedDataParallel) -> bool:
+    """Whether `ddp` is inside `join(divide_by_initial_world_size=False)`."""
+    return bool(ddp._join_config.enable) and not getattr(ddp, "_divide_by_initial_world_size", True)
+
+
+def without_compiler(model: nn.Module) -> nn.Module:
+    """The module that `torch.compile` wrapped, or `model` itself."""
+    while (inner := model._modules.get("_orig_mod")) is not None:
+        model = inner
+    return model
+
+
+def ignored_names(model: nn.Module) -> set[str]:
+    """The parameters and buffers that `model` asks DDP to leave alone."""
+    return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))

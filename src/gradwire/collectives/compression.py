@@ -1,0 +1,148 @@
+"""The compression policy, and the ways in which users write it."""
+
+import operator
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from gradwire.codecs import Format
+
+Pattern = str | type[nn.Module]
+
+_WIDTHS = "2 to 8 bits (as 4 or '4bit'), 'bf16' or 'fp16'"
+_LARGEST_BLOCK = 2**31 - 1
+
+
+@dataclass(frozen=True, init=False)
+class Compression:
+    """How gradients are compressed.
+
+    Args:
+        bits: 2 to 8, `"bf16"` or `"fp16"`.
+        block: how many neighbouring values share a scale.
+        min_size: tensors with fewer elements go exact, as do 1-D parameters.
+        exclude: name globs or module classes whose parameters go exact.
+        overrides: maps such patterns to a width, to None (exact) or to a `Compression`, whose
+            `bits` and `block` count. The first match wins, whatever the parameter's size.
+    """
+
+    bits: int | str
+    block: int
+    min_size: int
+    exclude: tuple[Pattern, ...]
+    overrides: tuple[tuple[Pattern, "Compression | None"], ...]
+
+    def __init__(
+        self,
+        *,
+        bits: int | str = 4,
+        block: int = 128,
+        min_size: int = 1024,
+        exclude: Pattern | Iterable[Pattern] = (),
+        overrides: Mapping[Any, Any] | Iterable[tuple[Pattern, Any]] | None = None,
+    ) -> None:
+        width = _width(bits)
+        if width is None:
+            raise ValueError(
+                f"bits={bits!r} is not accepted. Use {_WIDTHS}; for none, pass compression=None."
+            )
+        if isinstance(exclude, str) or not isinstance(exclude, Iterable):
+            exclude = (exclude,)
+        try:
+            pairs = dict(overrides or {})
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"overrides={overrides!r} is not accepted. Use a mapping such as {{'head.*': 8}}."
+            ) from None
+        block = _count("block", block, 1)
+        fields = {
+            "bits": width,
+            "block": block,
+            "min_size": _count("min_size", min_size, 0),
+            "exclude": tuple(_pattern("exclude", pattern) for pattern in exclude),
+            "overrides": tuple(
+                (_pattern("overrides", pattern), _override(pattern, value, block))
+                for pattern, value in pairs.items()
+            ),
+        }
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+
+def format_of(policy: Compression) -> Format:
+    return Format(policy.bits, policy.block)  # type: ignore[arg-type]
+
+
+def settings_of(policy: Compression | None) -> dict[str, object]:
+    """The fields in which ranks must agree. Patterns count through the plan they lead to."""
+    if policy is None:
+        return {"compression": None}
+    name = policy.bits if isinstance(policy.bits, str) else f"{policy.bits}bit"
+    return {"compression": name, "block": policy.block, "min_size": policy.min_size}
+
+
+def parse(compression: object) -> Compression | None:
+    """The policy that a `compression=` argument stands for."""
+    if compression is None or isinstance(compression, Compression):
+        return compression
+    if isinstance(compression, str) and (width := _width(compression)) is not None:
+        return Compression(bits=width)
+    raise ValueError(
+        f"compression={compression!r} is not accepted. Use None (exact), '2bit', '3bit', '4bit', "
+        "'5bit', '6bit', '7bit', '8bit', 'bf16', 'fp16' or a gradwire.Compression."
+    )
+
+
+def _width(value: Any) -> int | str | None:
+    if isinstance(value, str):
+        text = "".join(value.lower().split())
+        if text in ("bf16", "fp16"):
+            return text
+        match = re.fullmatch(r"([2-8])[-_]?bits?", text)
+        return int(match[1]) if match else None
+    number = _integer(value)
+    return number if number is not None and 2 <= number <= 8 else None
+
+
+def _integer(value: Any) -> int | None:
+    if isinstance(value, bool) or not hasattr(type(value), "__index__"):
+        return None
+    return operator.index(value)
+
+
+def _count(name: str, value: object, least: int) -> int:
+    number = _integer(value)
+    if number is None or number < least or (name == "block" and number > _LARGEST_BLOCK):
+        most = f" to {_LARGEST_BLOCK}" if name == "block" else " up"
+        raise ValueError(f"{name}={value!r} is not accepted. Use an integer from {least}{most}.")
+    return number
+
+
+def _pattern(argument: str, value: Any) -> Pattern:
+    if isinstance(value, str) or (isinstance(value, type) and issubclass(value, nn.Module)):
+        return value
+    raise ValueError(
+        f"{value!r:.80} is not accepted in {argument}. Use a name glob such as 'head.*', or a "
+        "module class such as torch.nn.Embedding."
+    )
+
+
+def _override(pattern: Pattern, value: Any, block: int) -> Compression | None:
+    if value is None:
+        return None
+    if isinstance(value, Compression):
+        if value.exclude or value.overrides:
+            raise ValueError(
+                f"The override for {pattern!r} has patterns of its own. Move them to the outer "
+                "Compression."
+            )
+        return value
+    if _width(value) is None:
+        raise ValueError(
+            f"The override {value!r} for {pattern!r} is not accepted. Use None (exact), {_WIDTHS}, "
+            "or a Compression."
+        )
+    return Compression(bits=value, block=block)

@@ -1,0 +1,46 @@
+"""The exact all-reduce between ranks that pass messages: scatter, sum in rank order, gather."""
+
+from collections.abc import Sequence
+
+import torch
+
+from gradwire.collectives.gather import spread
+from gradwire.collectives.link import Link, Round
+from gradwire.collectives.summation import accumulator, sum_in_order
+
+_ROUND_BYTES = 1 << 21
+_LEAST_PIECE_BYTES = 1 << 17
+
+
+def all_reduce(link: Link, values: torch.Tensor, divisor: int) -> None:
+    step = piece_length(link, values.dtype) * link.size
+    link.run(
+        _round(link, values[start : start + step], divisor) for start in range(0, len(values), step)
+    )
+
+
+def piece_length(link: Link, dtype: torch.dtype) -> int:
+    """How many elements one rank owns in one round."""
+    return max(_ROUND_BYTES // link.size, _LEAST_PIECE_BYTES) // dtype.itemsize
+
+
+def _round(link: Link, values: torch.Tensor, divisor: int) -> Round:
+    pieces = values.tensor_split(link.size)
+    yield from scatter_sum(link, pieces, pieces[link.rank], divisor)
+    yield from spread(link, pieces)
+
+
+def scatter_sum(
+    link: Link, pieces: Sequence[torch.Tensor], out: torch.Tensor, divisor: int
+) -> Round:
+    """Sends `pieces[r]` to rank `r`, and writes the sum of the pieces sent here to `out`."""
+    own, borrow = pieces[link.rank], link.scratch.borrow
+    with borrow(link.size - 1, len(own), own.dtype, own.device) as received:
+        terms = list(received)
+        yield (
+            [(peer, pieces[peer]) for peer in link.peers],
+            list(zip(link.peers, terms, strict=True)),
+        )
+        terms.insert(link.rank, own)
+        with borrow(1, len(own), accumulator(own.dtype), own.device) as spare:
+            sum_in_order(terms, out, divisor, spare[0])

@@ -1,0 +1,33 @@
+"""The exact path's one answer: terms added left to right, in fp32 at least, and rounded once."""
+
+from collections.abc import Sequence
+
+import torch
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values of `dtype` are summed."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def sum_in_order(
+    terms: Sequence[torch.Tensor], out: torch.Tensor, divisor: int, spare: torch.Tensor
+) -> None:
+    """`out` may be one of `terms`. `spare` has the accumulator's dtype and is overwritten."""
+    direct = out.dtype == spare.dtype and not any(term is out for term in terms[2:])
+    total = out if direct else spare
+    if len(terms) > 1 and terms[0].dtype == total.dtype:
+        torch.add(terms[0], terms[1], out=total)
+        rest = terms[2:]
+    else:
+        total.copy_(terms[0])
+        rest = terms[1:]
+    for term in rest:
+        total.add_(term)
+    if divisor & (divisor - 1) and not total.is_cpu:
+        # Given a plain number, CUDA multiplies by its rounded reciprocal.
+        total.div_(total.new_full((), divisor))
+    elif divisor != 1:
+        total.div_(divisor)
+    if total is not out:
+        out.copy_(total)

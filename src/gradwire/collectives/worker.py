@@ -1,0 +1,138 @@
+"""Runs a group's collectives one after another, and turns any failure into a named fault."""
+
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradwire.errors import MismatchError, RankError
+from gradwire.runtime.mesh import Mesh
+from gradwire.runtime.verdict import Lane
+
+
+class Handle:
+    """A collective that may still be running."""
+
+    def __init__(self, lane: Lane | None = None) -> None:
+        self._lane, self._number = lane, lane.entered if lane else 0
+        self._done = threading.Event()
+        self._lock = threading.Lock()
+        self._callbacks: list[Callable[[], None]] = []
+        self._value: Any = None
+        self._error: Exception | None = None
+
+    def is_completed(self) -> bool:
+        return self._done.is_set()
+
+    def wait(self) -> Any:
+        """Blocks until the collective is over. Returns its result, or raises its error."""
+        if self._lane is not None and not self._done.is_set():
+            self._lane.awaited = self._number
+            try:
+                self._done.wait()
+            finally:
+                self._lane.awaited = 0
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+    def get_future(self) -> torch.futures.Future:
+        """The same result as a PyTorch future."""
+        future: torch.futures.Future = torch.futures.Future()
+
+        def settle() -> None:
+            if self._error is None:
+                future.set_result(self._value)
+            else:
+                future.set_exception(self._error)  # type: ignore[arg-type]
+
+        with self._lock:
+            if pending := not self._done.is_set():
+                self._callbacks.append(settle)
+        if not pending:
+            settle()
+        # C++ callers see an exception only if it is raised in a callback.
+        return future.then(lambda done: done.wait())
+
+    def finish(self, value: Any, error: Exception | None = None) -> None:
+        self._value, self._error = value, error
+        with self._lock:
+            self._done.set()
+        while self._callbacks:
+            self._callbacks.pop(0)()
+
+
+class Worker:
+    """The program's thread stays free to compute, and to take Ctrl-C while it waits."""
+
+    def __init__(self, mesh: Mesh, lane: Lane) -> None:
+        self._mesh, self._heartbeat, self._lane = mesh, mesh.heartbeat, lane
+        self._queue: queue.SimpleQueue = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="gradwire-worker", daemon=True)
+        self._thread.start()
+        mesh.heartbeat.lanes.append(lane)
+        mesh.on_close.append(self._stop)
+
+    def submit(self, phase: str, task: Callable[..., Any], *args: Any) -> Handle:
+        if self._heartbeat.fault:
+            raise self._fault(phase)
+        self._lane.entered += 1
+        handle = Handle(self._lane)
+        self._queue.put((handle, phase, task, args))
+        return handle
+
+    def run_here(self, phase: str, task: Callable[..., Any], *args: Any) -> Any:
+        """Runs a task whose waits signals can interrupt, on this thread if none is queued."""
+        lane = self._lane
+        if lane.entered != lane.finished:
+            return self.submit(phase, task, *args).wait()
+        lane.awaited = lane.entered = lane.entered + 1
+        try:
+            return self._execute(phase, task, args)
+        finally:
+            lane.awaited = 0
+
+    def _execute(self, phase: str, task: Callable[..., Any], args: tuple) -> Any:
+        lane = self._lane
+        lane.phase = phase
+        if self._heartbeat.fault:
+            raise self._fault(phase)
+        try:
+            result = task(*args)
+        except MismatchError:
+            lane.finished += 1
+            raise
+        except Exception as error:
+            self._heartbeat.explain(f"{self._mesh.name} failed in {phase} with {error!r:.500}")
+            raise self._fault(phase) from error
+        except BaseException:
+            self._heartbeat.declare(f"{self._mesh.name} was interrupted in {phase}")
+            raise
+        lane.finished += 1
+        return result
+
+    def _fault(self, phase: str) -> RankError:
+        return RankError(f"rank {self._mesh.rank} cannot finish {phase}: {self._heartbeat.fault}.")
+
+    def _serve(self) -> None:
+        with torch.inference_mode():  # Lets tasks write to tensors made in any mode.
+            while self._serve_one():
+                pass
+
+    def _serve_one(self) -> bool:
+        if (item := self._queue.get()) is None:
+            return False
+        handle, phase, task, args = item
+        try:
+            value = self._execute(phase, task, args)
+        except Exception as error:
+            handle.finish(None, error)
+        else:
+            handle.finish(value)
+        return True
+
+    def _stop(self) -> None:
+        self._queue.put(None)
+        self._thread.join()

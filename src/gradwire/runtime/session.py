@@ -1,0 +1,168 @@
+"""The state of one process: its process group and meshes, from start-up to exit."""
+
+import atexit
+import contextlib
+import math
+import multiprocessing.util
+import os
+import sys
+from collections import Counter
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradwire._torch import c10d
+from gradwire.runtime import launcher
+from gradwire.runtime.mesh import Mesh
+
+DEFAULT_TIMEOUT = 300.0
+_STOCK_TIMEOUT = 1800.0
+
+# Store keys can outlive a process group, so every mesh of the same ranks gets new ones.
+_meshes_built: Counter[tuple[int, ...]] = Counter()
+
+
+class Session:
+    """Lives as long as the default process group that it was made for."""
+
+    def __init__(self, owns_group: bool, timeout: float) -> None:
+        self.group: Any = dist.group.WORLD
+        self.cache: dict[Any, Any] = {}
+        """What higher layers build once for each process group."""
+        self.launch: launcher.Launch | None = None
+        # An adopted group may have been set up in a way that the variables do not describe.
+        with contextlib.suppress(ValueError):
+            self.launch = launcher.detect()
+        self._owns_group, self._timeout = owns_group, timeout
+        self._meshes: dict[tuple[int, ...], Mesh] = {}
+
+    def mesh(self, group: dist.ProcessGroup) -> Mesh:
+        """The world's mesh if there is one; otherwise one that only the members of `group` build."""
+        ranks = tuple(dist.get_process_group_ranks(group))
+        mesh = self._meshes.get(tuple(range(dist.get_world_size()))) or self._meshes.get(ranks)
+        if mesh is None:
+            _meshes_built[ranks] += 1
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            prefix = f"gradwire/{attempt}/{_meshes_built[ranks]}"
+            store = dist.PrefixStore(prefix, c10d.store_of(group))
+            mesh = self._meshes[ranks] = Mesh(group, store, self._timeout)
+        return mesh
+
+    def set_timeout(self, timeout: float) -> None:
+        self._timeout = timeout
+        for mesh in self._meshes.values():
+            mesh.heartbeat.timeout = timeout
+
+    def close(self) -> None:
+        error = getattr(sys, "last_value", None)
+        farewell = "exited early" + (f", after {error!r:.500}" if error is not None else "")
+        for mesh in self._meshes.values():
+            mesh.close(farewell)
+        self.cache.clear()
+        self._meshes.clear()
+        if self._owns_group and dist.group.WORLD is self.group:
+            dist.destroy_process_group()
+        self.group = None
+
+    def disown(self) -> None:
+        """In a forked child: a copy of a socket would hide the parent's death from its peers."""
+        for mesh in self._meshes.values():
+            mesh.heartbeat.close_sockets()
+        _inherited.append(self)
+
+
+_session: Session | None = None
+_inherited: list[Session] = []  # Destroying these would wait for threads that were not forked.
+
+
+def current() -> Session:
+    """The running session. Starts one, with the default settings, if there is none."""
+    if _session is not None and _session.group is dist.group.WORLD:
+        return _session
+    return start(None, None)
+
+
+def start(backend: str | None, timeout: float | timedelta | None) -> Session:
+    """Starts the default process group, or adopts the one that exists."""
+    global _session
+    seconds = _seconds(timeout)
+    backend = _backend(backend)
+    if _session is not None and _session.group is not dist.group.WORLD:
+        shutdown()
+    adopted = dist.is_initialized()
+    if not adopted:
+        _start_group(backend, seconds)
+    elif backend is not None and backend not in str(dist.get_backend_config()):
+        raise ValueError(
+            f"backend={backend!r} was asked for, but the process group already runs on "
+            f"{dist.get_backend_config()!r}. Leave backend out to adopt it."
+        )
+    if _session is None:
+        _session = Session(not adopted, seconds)
+        atexit.unregister(shutdown)
+        atexit.register(shutdown)
+        # Children of multiprocessing that were forked do not run atexit functions.
+        multiprocessing.util.Finalize(None, shutdown, exitpriority=0)
+    elif timeout is not None:
+        _session.set_timeout(seconds)
+    return _session
+
+
+def shutdown() -> None:
+    """Leaves the job in good order. Runs by itself at exit."""
+    global _session
+    session, _session = _session, None
+    if session is not None:
+        session.close()
+
+
+def _seconds(timeout: float | timedelta | None) -> float:
+    if timeout is None:
+        return DEFAULT_TIMEOUT
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if type(seconds) not in (int, float) or not 0 < seconds < math.inf:
+        raise ValueError(f"timeout={timeout!r} is not accepted: give a positive number of seconds.")
+    return float(seconds)
+
+
+def _backend(backend: str | None) -> str | None:
+    if backend is None:
+        return None
+    name = str(backend).strip().lower()
+    known = [each for each in dist.Backend.backend_list if dist.is_backend_available(each)]
+    if not all(part.split(":")[-1] in known for part in name.split(",")):
+        raise ValueError(
+            f"backend={backend!r} is not available. Accepted here: None (chosen by device), "
+            f"{', '.join(map(repr, known))}."
+        )
+    return name
+
+
+def _start_group(backend: str | None, timeout: float) -> None:
+    launch = launcher.detect()
+    if backend is None:
+        nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+    options: dict[str, Any] = {"rank": launch.rank, "world_size": launch.size}
+    if launch.size == 1:
+        options["store"] = dist.HashStore()
+    else:
+        host = f"[{launch.address}]" if ":" in str(launch.address) else launch.address
+        options["init_method"] = f"tcp://{host}:{launch.port}"
+    dist.init_process_group(backend, timeout=timedelta(seconds=max(timeout, 60)), **options)
+    # `timeout` bounds silence, not slowness: stock collectives keep PyTorch's usual patience.
+    group: Any = dist.group.WORLD
+    c10d.set_timeout(group, timedelta(seconds=max(timeout, _STOCK_TIMEOUT)))
+
+
+def _after_fork() -> None:
+    global _session
+    session, _session = _session, None
+    if session is not None:
+        session.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

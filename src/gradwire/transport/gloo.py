@@ -1,0 +1,59 @@
+"""Point-to-point messages over a private gloo backend."""
+
+import contextlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from gradwire.transport.base import Message, Wait
+
+# A slow peer is no fault. The heartbeat decides when a wait is hopeless, and calls `abort`.
+_FOREVER = timedelta(days=3650)
+UNUSED_TAG = 2**31 - 1
+
+
+class GlooTransport:
+    """One ordered stream of messages. Streams that share a backend differ in `tag`.
+
+    `members` holds each peer's rank in the backend. gloo sends only from host memory, so device
+    tensors go through a copy. Beyond the rules of `Transport`, a receive may be larger than its
+    send. A smaller one would end the process.
+    """
+
+    def __init__(self, backend: Any, members: Sequence[int], tag: int) -> None:
+        self._backend, self._members, self._tag = backend, members, tag
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Wait:
+        backend, members, tag = self._backend, self._members, self._tag
+        works, staged = [], []
+        for peer, tensor in receives:
+            if not tensor.is_cpu:
+                staged.append((tensor, torch.empty_like(tensor, device="cpu")))
+                tensor = staged[-1][1]
+            works.append(backend.recv([tensor], members[peer], tag))
+        for peer, tensor in sends:
+            works.append(backend.send([tensor.cpu()], members[peer], tag))
+
+        def wait() -> None:
+            for work in works:
+                work.wait(_FOREVER)
+            for target, copy in staged:
+                target.copy_(copy)
+
+        return wait
+
+
+def abort(backend: Any) -> None:
+    """Fails every present and future wait on a gloo backend.
+
+    gloo's own `abort` does nothing, but a receive that times out closes all its connections. A
+    receive from a peer that is already gone fails without doing so, hence each peer is tried.
+    """
+    for peer in range(backend.size()):
+        if peer != backend.rank():
+            with contextlib.suppress(RuntimeError):
+                backend.recv([torch.empty(1, device="cpu")], peer, UNUSED_TAG).wait(
+                    timedelta(milliseconds=1)
+                )
