@@ -140,7 +140,9 @@ def _reduce(
     runs: tuple[Run, ...],
     divisor: int,
 ) -> torch.Tensor:
-    if tensor.is_contiguous() and not (tensor.is_complex() or tensor.is_neg()):
+    if tensor.is_contiguous() and not (
+        tensor.is_complex() or tensor.is_neg() or tensor.is_inference()
+    ):
         values = tensor.detach() if tensor.requires_grad else tensor
         comm.all_reduce(signature, values if values.dim() == 1 else values.view(-1), runs, divisor)
         return tensor

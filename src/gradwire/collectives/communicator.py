@@ -2,26 +2,30 @@
 
 import hashlib
 import itertools
-import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
 from gradwire.codecs import Run
-from gradwire.collectives import compressed, exact, gather
+from gradwire.collectives import compressed, exact, gather, negotiation, two_level
 from gradwire.collectives.greeting import Greeting
 from gradwire.collectives.link import Link
 from gradwire.collectives.signature import Signature
 from gradwire.collectives.summation import accumulator, sum_in_order
 from gradwire.collectives.worker import Handle, Worker
+from gradwire.errors import MismatchError, RankError
 from gradwire.runtime import session
 from gradwire.runtime.mesh import Mesh
 from gradwire.runtime.topology import Topology
 from gradwire.runtime.verdict import Lane
 from gradwire.transport.gloo import UNUSED_TAG, GlooTransport
+from gradwire.transport.staged import StagedTransport
+
+if TYPE_CHECKING:
+    from gradwire.transport.shm.transport import ShmTransport
 
 
 class Communicator:
@@ -36,17 +40,26 @@ class Communicator:
         tag = int(hashlib.sha256(key.encode()).hexdigest(), 16) % UNUSED_TAG
         gloo = GlooTransport(mesh.gloo, [mesh.ranks.index(rank) for rank in ranks], tag)
         topology = Topology.from_keys([mesh.host_keys[rank] for rank in ranks])
-        self.link = Link(self.rank, topology, gloo)
+        self.link = Link(self.rank, topology, StagedTransport(gloo))
         self.serials = itertools.count()
         """Numbers things that all ranks create in the same order."""
-        self.transport_name = "c10d"
+        self.transport_name = "not chosen yet"
+        self._host: ShmTransport | None = None
+        """Set if shared memory reaches every peer."""
+        self._unusable = ""
+        self._interruptible = False
+        self._resources = mesh.resources.enter_context(ExitStack())
         self._greeting = Greeting(gloo, self.rank, ranks)
         self._worker = Worker(mesh, Lane(str(tag), ranks))
+        # Not awaited: ranks may first use their groups in different orders.
+        self._worker.submit(negotiation.PHASE, self._choose_transport)
 
     def submit(self, task: Callable[..., Any], signature: Signature, *args: Any) -> Handle:
         return self._worker.submit(signature.phase, task, signature, *args)
 
     def run(self, task: Callable[..., Any], signature: Signature, *args: Any) -> Any:
+        if self._interruptible:
+            return self._worker.run_here(signature.phase, task, signature, *args)
         return self.submit(task, signature, *args).wait()
 
     def refuse(self, phase: str, error: Exception) -> None:
@@ -65,25 +78,34 @@ class Communicator:
 
     def share(self, signature: Signature, value: Any) -> list[Any]:
         """Every rank's `value`, which is anything that JSON can hold. Blocks."""
-        texts = self.run(self._share, signature, json.dumps(value).encode())
-        return [json.loads(text) for text in texts]
+        return self.run(self._share, signature, value)
 
     def agree(self, signature: Signature) -> None:
         """A barrier that raises on every rank unless all brought the same signature."""
-        self._greeting.exchange(signature)
+        if self._unusable:
+            raise MismatchError(self._unusable)
+        if self._host is None:
+            self._greeting.exchange(signature)
+        elif not self._host.agree(signature.digest):
+            raise self._greeting.mismatch(signature)
 
     def all_reduce(
         self, signature: Signature, values: torch.Tensor, runs: tuple[Run, ...], divisor: int
     ) -> torch.Tensor:
         """Sums `values` in place and divides. `runs` cover it, or are empty for an exact sum."""
-        link = self.link
-        if self.size == 1:
-            return values
-        if runs:
+        link, host = self.link, self._host
+        if self.size == 1 or self._unusable:
             self.agree(signature)
-            compressed.all_reduce(link, values, runs, divisor)
-        elif values.nbytes <= self._greeting.capacity and values.is_cpu:
-            terms = self._greeting.exchange(signature, values).view(values.dtype).unbind()
+        elif runs:
+            self.agree(signature)
+            schedule = two_level if link.topology.two_levels else compressed
+            schedule.all_reduce(link, values, runs, divisor)
+        elif host is not None and values.dtype in host.dtypes and values.is_cpu:
+            if not host.all_reduce(signature.digest, values, divisor):
+                raise self._greeting.mismatch(signature)
+            link.traffic.sent += 2 * (self.size - 1) * values.nbytes // self.size
+        elif host is None and values.nbytes <= self._greeting.capacity and values.is_cpu:
+            terms = self._greeting.exchange(signature, values)
             spare = torch.empty_like(values, dtype=accumulator(values.dtype))
             sum_in_order(terms, values, divisor, spare)
             for peer in link.peers:
@@ -102,9 +124,29 @@ class Communicator:
         pieces = [values if rank == source else values[:0] for rank in range(self.size)]
         self.all_gather(signature, pieces)
 
-    def _share(self, signature: Signature, data: bytes) -> list[bytes]:
+    def _share(self, signature: Signature, value: Any) -> list[Any]:
         self.agree(signature)
-        return self._greeting.share(data)
+        return self._greeting.share(value)
+
+    def _choose_transport(self) -> None:
+        link = self.link
+        try:
+            choice = negotiation.Negotiation(
+                self._greeting, link.topology, self._check_health, self._resources
+            ).choose()
+        except MismatchError as error:
+            self._unusable = str(error)
+            return
+        self.transport_name, self._host = choice.name, choice.host
+        if choice.transport is not None:
+            self._greeting.transport = choice.transport
+            link.transport = StagedTransport(choice.transport)
+            link.one_host = choice.host is not None
+        self._interruptible = choice.transport is not None or self.size == 1
+
+    def _check_health(self) -> None:
+        if self.mesh.heartbeat.fault:
+            raise RankError(self.mesh.heartbeat.fault)
 
 
 def communicator(group: dist.ProcessGroup | None = None, purpose: str = "user") -> Communicator:

@@ -10,7 +10,9 @@ import torch
 
 from gradwire.codecs import Run, kernels_for
 from gradwire.collectives.cells import Cell, cut
-from gradwire.collectives.link import Link, Round
+from gradwire.collectives.link import Link, Round, Stage
+
+CELL_STAGES = 2
 
 
 def all_reduce(link: Link, values: torch.Tensor, runs: tuple[Run, ...], divisor: int) -> None:
@@ -35,11 +37,13 @@ def reduce_cell(
             theirs.append((peer, rows[row, : layout.nbytes]))
             kernels.encode(values, layout, theirs[-1][1])
         mine = rows[count:, : own.nbytes]
-        yield theirs, [(peer, mine[row]) for row, (peer, _) in enumerate(others)]
+        yield Stage(
+            theirs, [(peer, mine[row]) for row, (peer, _) in enumerate(others)], link.one_host
+        )
 
         result = mine[count]
         kernels.reduce(mine[:count], me, values, own, divisor, result)
-        yield [(peer, result) for peer, _ in others], theirs
+        yield Stage([(peer, result) for peer, _ in others], theirs, link.one_host)
 
         for (_, packet), (_, layout) in zip(theirs, others, strict=True):
             kernels.decode(packet, layout, values)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from gradwire.collectives import chain
 from gradwire.collectives.gather import spread
-from gradwire.collectives.link import Link, Round
+from gradwire.collectives.link import Link, Round, Stage
 from gradwire.collectives.summation import accumulator, sum_in_order
 
 _ROUND_BYTES = 1 << 21
@@ -13,6 +14,9 @@ _LEAST_PIECE_BYTES = 1 << 17
 
 
 def all_reduce(link: Link, values: torch.Tensor, divisor: int) -> None:
+    if chain.pays(link.topology, values.dtype):
+        chain.all_reduce(link, values, divisor)
+        return
     step = piece_length(link, values.dtype) * link.size
     link.run(
         _round(link, values[start : start + step], divisor) for start in range(0, len(values), step)
@@ -37,9 +41,10 @@ def scatter_sum(
     own, borrow = pieces[link.rank], link.scratch.borrow
     with borrow(link.size - 1, len(own), own.dtype, own.device) as received:
         terms = list(received)
-        yield (
+        yield Stage(
             [(peer, pieces[peer]) for peer in link.peers],
             list(zip(link.peers, terms, strict=True)),
+            link.one_host,
         )
         terms.insert(link.rank, own)
         with borrow(1, len(own), accumulator(own.dtype), own.device) as spare:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from gradwire.collectives.link import Link, Round
+from gradwire.collectives.link import Link, Round, Stage
 from gradwire.transport.base import Message
 
 _CHUNK_BYTES = 1 << 20
@@ -25,9 +25,10 @@ def spread(link: Link, pieces: Sequence[torch.Tensor], turn: int = 0) -> Round:
     """The stages of one all-gather round. `turn` rotates which rank receives for a host."""
     me, topology = link.rank, link.topology
     if not topology.two_levels:
-        yield (
+        yield Stage(
             [(peer, pieces[me]) for peer in link.peers],
             [(peer, pieces[peer]) for peer in link.peers],
+            link.one_host,
         )
         return
     home = topology.host_of[me]
@@ -35,7 +36,7 @@ def spread(link: Link, pieces: Sequence[torch.Tensor], turn: int = 0) -> Round:
     far = [peer for peer in link.peers if topology.host_of[peer] != home]
     door = {owner: topology.carrier(home, owner + turn) for owner in far}
     others = [host for host in range(len(topology.hosts)) if host != home]
-    yield (
+    yield Stage(
         [(topology.carrier(host, me + turn), pieces[me]) for host in others],
         [(owner, pieces[owner]) for owner in far if door[owner] == me],
     )
@@ -43,4 +44,5 @@ def spread(link: Link, pieces: Sequence[torch.Tensor], turn: int = 0) -> Round:
     sends: list[Message] = [
         (peer, pieces[owner]) for owner in sorted(door) if door[owner] == me for peer in near
     ]
-    yield sends, [(door[owner], pieces[owner]) for owner in sorted(door) if door[owner] != me]
+    receives = [(door[owner], pieces[owner]) for owner in sorted(door) if door[owner] != me]
+    yield Stage(sends, receives, local=True)

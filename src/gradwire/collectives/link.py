@@ -3,16 +3,37 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gradwire.collectives.scratch import Scratch
 from gradwire.runtime.topology import Topology
 from gradwire.transport.base import Message, Transport, Wait, finished
 
-Round = Iterator[tuple[Sequence[Message], Sequence[Message]]]
-"""One chunk's way through a collective. It yields (sends, receives) and resumes once they are
-done. Every rank yields equally often, with empty lists where it has no part in a stage."""
-
 _LAG = 2
+
+
+class Stage(NamedTuple):
+    sends: Sequence[Message]
+    receives: Sequence[Message]
+    local: bool = False
+    """No rank's messages leave its host, so the round goes on at once, with its data in cache."""
+
+
+Round = Iterator[Stage]
+"""One chunk's way through a collective. It resumes once the stage that it yielded is done.
+Every rank yields the same stages, with empty lists where it has no part in one."""
+
+
+def together(rounds: Sequence[Round], stages: int) -> Round:
+    """Any number of rounds of `stages` stages each, as one."""
+    for _ in range(stages):
+        parts = [next(each) for each in rounds]
+        yield Stage(
+            [message for part in parts for message in part.sends],
+            [message for part in parts for message in part.receives],
+        )
+    for each in rounds:
+        next(each, None)
 
 
 @dataclass
@@ -30,6 +51,8 @@ class Link:
         self.rank, self.topology, self.transport = rank, topology, transport
         self.size = len(topology.host_of)
         self.peers = [peer for peer in range(self.size) if peer != rank]
+        self.one_host = False
+        """Whether shared memory reaches every peer."""
         self.scratch = Scratch()
         self.traffic = Traffic()
         self._near = frozenset(topology.neighbours(rank))
@@ -62,6 +85,10 @@ class Link:
                 due.insert(0, (new, finished))
             for stages, wait in due:
                 wait()
-                if (stage := next(stages, None)) is not None:
-                    posted.append((stages, self.exchange(*stage)))
+                for stage in stages:
+                    wait = self.exchange(stage.sends, stage.receives)
+                    if not stage.local:
+                        posted.append((stages, wait))
+                        break
+                    wait()
             ticks.append(posted)

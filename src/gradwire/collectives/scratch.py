@@ -18,7 +18,7 @@ class Scratch:
         self, rows: int, columns: int, dtype: torch.dtype, device: torch.device
     ) -> Iterator[torch.Tensor]:
         size = rows * columns * dtype.itemsize
-        capacity = max(4096, 1 << (size - 1).bit_length())
+        capacity = max(4096, 1 << max(size - 1, 0).bit_length())
         free = self._free[capacity, device]
         if free:
             buffer = free.pop()

@@ -18,8 +18,8 @@ class Signature:
     def __init__(self, phase: str, details: Mapping[str, object] | None = None) -> None:
         self.phase = phase
         fields = {name: str(value) for name, value in (details or {}).items()}
-        self.text = json.dumps([phase, fields]).encode()
-        self.digest = int.from_bytes(hashlib.blake2b(self.text, digest_size=7).digest(), "little")
+        self.text = json.dumps([phase, fields])
+        self.digest = int(hashlib.blake2b(self.text.encode(), digest_size=7).hexdigest(), 16)
 
     @classmethod
     def refusal(cls, phase: str, error: Exception) -> "Signature":
@@ -27,7 +27,7 @@ class Signature:
         return cls(phase, {_REFUSED: error})
 
 
-def describe_mismatch(texts: Mapping[int, bytes]) -> str:
+def describe_mismatch(texts: Mapping[int, str]) -> str:
     """Says how the signatures of the given ranks differ."""
     calls = {rank: json.loads(text) for rank, text in texts.items()}
     for rank, (phase, fields) in calls.items():

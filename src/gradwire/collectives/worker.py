@@ -73,7 +73,7 @@ class Worker:
         self._thread = threading.Thread(target=self._serve, name="gradwire-worker", daemon=True)
         self._thread.start()
         mesh.heartbeat.lanes.append(lane)
-        mesh.on_close.append(self._stop)
+        mesh.resources.callback(self._stop)
 
     def submit(self, phase: str, task: Callable[..., Any], *args: Any) -> Handle:
         if self._heartbeat.fault:

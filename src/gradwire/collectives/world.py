@@ -118,6 +118,7 @@ def init(*, backend: str | None = None, timeout: float | timedelta | None = None
     current = session.start(backend, timeout)
     if World not in current.cache:
         comm = communicator()
+        comm.run(comm.agree, Signature("init"))
         neighbours = comm.link.topology.neighbours(comm.rank)
         local_rank, local_size, name = neighbours.index(comm.rank), len(neighbours), "none"
         launch = current.launch

@@ -70,7 +70,7 @@ class Attachment:
         setattr(ddp, METER, self.meter)
 
     def meter(self) -> Meter | None:
-        return self._reducer and self._reducer.meter
+        return None if self._reducer is None else self._reducer.meter
 
     def before_forward(self, ddp: Any, inputs: Any) -> None:
         if torch.is_grad_enabled():

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -43,7 +43,7 @@ class BucketReducer:
         self.unverified: set[nn.Parameter] = set()
         """Parameters whose layout may have changed between DDP's construction and ours."""
         # DDP's C++ reducer holds this object, and the garbage collector cannot see that cycle.
-        self._ddp = weakref.proxy(ddp)
+        self._ddp: Any = weakref.proxy(ddp)
         self._comm, self._plan, self._serial = comm, plan, serial
         self._buckets: dict[int, _Bucket] = {}
         self._handles: list[Handle] = []

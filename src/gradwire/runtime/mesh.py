@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 import sys
-from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 from gradwire._torch import c10d
 from gradwire.errors import RankError, name_ranks
-from gradwire.runtime import sockets, topology
+from gradwire.runtime import topology
 from gradwire.runtime.heartbeat import Heartbeat
 from gradwire.runtime.verdict import Lane
-from gradwire.transport import gloo
+from gradwire.transport import gloo, sockets
 
 
 class Mesh:
@@ -28,7 +28,8 @@ class Mesh:
     def __init__(self, group: dist.ProcessGroup, store: dist.Store, timeout: float) -> None:
         self.rank = dist.get_rank()
         self.ranks = tuple(dist.get_process_group_ranks(group))
-        self.on_close: list[Callable[[], None]] = []
+        self.resources = ExitStack()
+        """Released when the mesh closes, after every wait has been woken."""
         self._store, self._patience = store, timedelta(seconds=max(timeout, 60))
         self._stock = c10d.gloo_of(group)
         self._stock_seen = -1
@@ -47,16 +48,7 @@ class Mesh:
             self.gloo = dist.ProcessGroupGloo(
                 store, self.ranks.index(self.rank), len(self.ranks), self._patience
             )
-            one_host = len(set(self.host_keys.values())) == 1
-            with sockets.listen(one_host, len(self.ranks)) as server:
-                addresses = self._share("address", server.getsockname()[:2])
-                connections = sockets.connect_all(
-                    self.rank,
-                    server,
-                    {rank: tuple(address) for rank, address in addresses.items()},
-                    cards[self.ranks[0]]["secret"].encode(),
-                    self._patience.total_seconds(),
-                )
+            connections = self._connect(cards[self.ranks[0]]["secret"])
         names = {rank: card["name"] for rank, card in cards.items()}
         self.heartbeat = Heartbeat(self.rank, connections, names, timeout, self._stock_lane)
         self.heartbeat.on_fault.append(self._abort)
@@ -69,9 +61,20 @@ class Mesh:
             self.heartbeat.fault = self.heartbeat.fault or "the process group was shut down"
             if self.gloo is not None:
                 gloo.abort(self.gloo)
-            for close in self.on_close:
-                close()
+            self.resources.close()
             self.gloo = self._stock = None
+
+    def _connect(self, secret: str) -> dict[int, socket.socket]:
+        patience = self._patience.total_seconds()
+        with sockets.listen(one_host=len(set(self.host_keys.values())) == 1) as server:
+            addresses = self._share("address", server.getsockname()[:2])
+            lower = {
+                rank: sockets.dial(self.rank, address, secret, patience)
+                for rank, address in addresses.items()
+                if rank < self.rank
+            }
+            higher = {rank for rank in self.ranks if rank > self.rank}
+            return lower | sockets.accept(server, higher, secret, patience)
 
     def _share(self, topic: str, value: Any) -> dict[int, Any]:
         keys = {rank: f"{topic}/{rank}" for rank in self.ranks}

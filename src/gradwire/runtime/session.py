@@ -34,12 +34,12 @@ class Session:
         self.launch: launcher.Launch | None = None
         # An adopted group may have been set up in a way that the variables do not describe.
         with contextlib.suppress(ValueError):
-            self.launch = launcher.detect()
+            self.launch = launcher.detect(need_address=False)
         self._owns_group, self._timeout = owns_group, timeout
         self._meshes: dict[tuple[int, ...], Mesh] = {}
 
     def mesh(self, group: dist.ProcessGroup) -> Mesh:
-        """The world's mesh if there is one; otherwise one that only the members of `group` build."""
+        """The world's mesh if there is one, or else one that the members of `group` build."""
         ranks = tuple(dist.get_process_group_ranks(group))
         mesh = self._meshes.get(tuple(range(dist.get_world_size()))) or self._meshes.get(ranks)
         if mesh is None:

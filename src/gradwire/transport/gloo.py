@@ -17,9 +17,7 @@ UNUSED_TAG = 2**31 - 1
 class GlooTransport:
     """One ordered stream of messages. Streams that share a backend differ in `tag`.
 
-    `members` holds each peer's rank in the backend. gloo sends only from host memory, so device
-    tensors go through a copy. Beyond the rules of `Transport`, a receive may be larger than its
-    send. A smaller one would end the process.
+    `members` holds each peer's rank in the backend.
     """
 
     def __init__(self, backend: Any, members: Sequence[int], tag: int) -> None:
@@ -27,20 +25,12 @@ class GlooTransport:
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Wait:
         backend, members, tag = self._backend, self._members, self._tag
-        works, staged = [], []
-        for peer, tensor in receives:
-            if not tensor.is_cpu:
-                staged.append((tensor, torch.empty_like(tensor, device="cpu")))
-                tensor = staged[-1][1]
-            works.append(backend.recv([tensor], members[peer], tag))
-        for peer, tensor in sends:
-            works.append(backend.send([tensor.cpu()], members[peer], tag))
+        works = [backend.recv([tensor], members[peer], tag) for peer, tensor in receives]
+        works += [backend.send([tensor], members[peer], tag) for peer, tensor in sends]
 
         def wait() -> None:
             for work in works:
                 work.wait(_FOREVER)
-            for target, copy in staged:
-                target.copy_(copy)
 
         return wait
 

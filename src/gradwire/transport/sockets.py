@@ -1,4 +1,4 @@
-"""Connects every rank to every other, for the heartbeat."""
+"""Opens TCP connections between ranks."""
 
 import contextlib
 import hmac
@@ -7,7 +7,8 @@ import socket
 import struct
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence, Set
+from typing import Any
 
 from gradwire.errors import RankError, name_ranks
 
@@ -15,12 +16,12 @@ _SIOCGIFADDR = 0x8915
 _HINT = "Set GLOO_SOCKET_IFNAME on each host to an interface that the others can reach."
 
 
-def listen(one_host: bool, backlog: int) -> socket.socket:
+def listen(one_host: bool) -> socket.socket:
     """A server on the address that gloo would pick, or on loopback if that is enough."""
     for family, address in [] if one_host else _addresses():
         with contextlib.suppress(OSError):
-            return socket.create_server(address, family=family, backlog=backlog)
-    return socket.create_server(("127.0.0.1", 0), backlog=backlog)
+            return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+    return socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
 
 
 def _addresses() -> list[tuple[socket.AddressFamily, tuple]]:
@@ -38,42 +39,41 @@ def _addresses() -> list[tuple[socket.AddressFamily, tuple]]:
     return found
 
 
-def connect_all(
-    rank: int,
-    server: socket.socket,
-    addresses: Mapping[int, tuple[str, int]],
-    secret: bytes,
-    timeout: float,
+def dial(rank: int, address: Sequence[Any], secret: str, timeout: float) -> socket.socket:
+    """Calls a server and says who calls. Returns before the server has accepted."""
+    try:
+        connection = socket.create_connection((address[0], address[1]), timeout)
+        connection.sendall(secret.encode() + struct.pack("!I", rank))
+    except OSError as error:
+        raise RankError(f"rank {rank} cannot reach {address[0]}: {error}. {_HINT}") from error
+    return _tuned(connection)
+
+
+def accept(
+    server: socket.socket, callers: Set[int], secret: str, timeout: float
 ) -> dict[int, socket.socket]:
-    """Dials the lower ranks and accepts the higher ones. A caller without `secret` is dropped."""
-    peers = {}
-    for peer, address in addresses.items():
-        if peer < rank:
-            try:
-                peers[peer] = socket.create_connection(address, timeout)
-                peers[peer].sendall(secret + struct.pack("!I", rank))
-            except OSError as error:
-                raise RankError(
-                    f"rank {rank} cannot reach rank {peer} at {address[0]} in set-up: {error}. "
-                    + _HINT
-                ) from error
+    """Takes a call from each of the ranks `callers`. A caller without `secret` is dropped."""
+    connections: dict[int, socket.socket] = {}
     deadline = time.monotonic() + timeout
-    while missing := addresses.keys() - peers.keys() - {rank}:
+    while missing := callers - connections.keys():
         if (left := deadline - time.monotonic()) <= 0:
-            raise RankError(f"{name_ranks(missing)} did not reach rank {rank} in set-up. {_HINT}")
+            raise RankError(f"{name_ranks(missing)} did not connect in set-up. {_HINT}")
         server.settimeout(left)
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(TimeoutError, ConnectionError):
             caller, _ = server.accept()
             caller.settimeout(min(left, 10))
             hello = _receive(caller, len(secret) + 4)
-            if hmac.compare_digest(hello[:-4], secret):
-                peers[struct.unpack("!I", hello[-4:])[0]] = caller
+            if hmac.compare_digest(hello[:-4], secret.encode()):
+                connections[struct.unpack("!I", hello[-4:])[0]] = _tuned(caller)
             else:
                 caller.close()
-    for connection in peers.values():
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setblocking(False)
-    return peers
+    return connections
+
+
+def _tuned(connection: socket.socket) -> socket.socket:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setblocking(False)
+    return connection
 
 
 def _receive(connection: socket.socket, size: int) -> bytes:

@@ -1,0 +1,68 @@
+"""The compressed all-reduce between hosts of several ranks: exact inside, compressed between."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+
+from gradwire.codecs import EXACT, Run
+from gradwire.collectives import carriers, exact
+from gradwire.collectives.cells import Cell, cut
+from gradwire.collectives.compressed import CELL_STAGES, reduce_cell
+from gradwire.collectives.link import Link, Round, together
+from gradwire.collectives.summation import sum_in_order
+
+
+def all_reduce(link: Link, values: torch.Tensor, runs: tuple[Run, ...], divisor: int) -> None:
+    # Summing hosts first would break rank order, so exact runs take the exact schedule.
+    kept = [values[run.start : run.start + run.count] for run in runs if run.format == EXACT]
+    if kept:
+        packed = torch.cat(kept)
+        exact.all_reduce(link, packed, divisor)
+
+    lossy = tuple(run for run in runs if run.format != EXACT)
+    cells, width = cut(lossy, torch.float32, len(link.topology.hosts)), link.topology.widest
+    link.run(
+        _round(link, values, cells[first : first + width], divisor)
+        for first in range(0, len(cells), width)
+    )
+
+    if kept:
+        for target, result in zip(kept, packed.split([len(each) for each in kept]), strict=True):
+            target.copy_(result)
+
+
+def _round(link: Link, values: torch.Tensor, cells: Sequence[Cell], divisor: int) -> Round:
+    topology = link.topology
+    shares = [values[cell.start : cell.stop] for cell in cells]
+    with ExitStack() as buffers:
+
+        def wide(share: torch.Tensor) -> torch.Tensor:
+            row = link.scratch.borrow(1, len(share), torch.float32, share.device)
+            return buffers.enter_context(row)[0]
+
+        totals = {}
+        with ExitStack() as received:
+            terms = yield from carriers.collect(link, shares, received)
+            for index, parts in terms.items():
+                share = shares[index]
+                totals[index] = share if share.dtype == torch.float32 else wide(share)
+                with link.scratch.borrow(1, len(share), torch.float32, share.device) as spare:
+                    sum_in_order(parts, totals[index], 1, spare[0])
+
+        hosts = range(len(topology.hosts))
+        between = [
+            reduce_cell(
+                link,
+                [topology.carrier(host, index) for host in hosts],
+                total,
+                cells[index],
+                divisor,
+            )
+            for index, total in totals.items()
+        ]
+        yield from together(between, CELL_STAGES)
+        for index, total in totals.items():
+            if total is not shares[index]:
+                shares[index].copy_(total)
+    yield from carriers.hand_out(link, shares)

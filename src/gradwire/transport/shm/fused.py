@@ -1,0 +1,130 @@
+"""The exact all-reduce of one host, which sums straight out of the peers' slots.
+
+Ranks move in steps. In a step each fills its slot and raises its flag; when all flags are up, each
+reads the others' slots. Slots alternate: a rank that fills one has seen everybody finish the step
+between, so nobody still reads it. The first step also carries the signature's digest.
+
+With two ranks or a small tensor, every rank sums all of a chunk. Otherwise each sums its own piece
+of the chunk, and offers the result in the next step, in the part of its slot that it has free.
+"""
+
+from typing import Any
+
+from gradwire._native import floats
+from gradwire._native.arrays import copy
+from gradwire._native.floats import FP32, KINDS
+from gradwire._native.flow import Variable, cases, routine, sweep, when
+from gradwire._native.jit import inline
+from gradwire._native.vector import F32, Vector
+from gradwire.transport.shm.layout import (
+    ARRIVED,
+    DIGESTS,
+    DONE,
+    FIRST_STEP,
+    MISMATCH,
+    RANK,
+    SIZE,
+    SLOT,
+    SLOTS_AT,
+    STEP,
+    WAITING,
+)
+from gradwire.transport.shm.signals import control, load, pause, store, wake
+
+_SMALL = 1 << 14
+
+
+@routine
+def _sum(
+    own: Vector,
+    rank: Vector,
+    first: Vector,
+    stride: Vector,
+    size: Vector,
+    count: Vector,
+    kind: Vector,
+    divisor: Vector,
+    ahead: Vector,
+) -> None:
+    """Sums `size` arrays that lie `stride` apart, with `own` in place of number `rank`, into `own`.
+
+    Meanwhile it fetches the next chunk, `ahead` bytes on, from main memory.
+    """
+    real = divisor.to(F32)
+    for known in cases(kind, KINDS.values()):
+        width = 4 if known == FP32 else 2
+        for index, lanes in sweep(count, (32, 1)):
+            for line in range(0, lanes * width - 63, 64):
+                (own + ahead + index * width + line).prefetch()
+            total = Variable(floats.load(rank.equals(0).choose(own, first), index, known, lanes))
+            for other, _ in sweep(size - 1, (1,)):
+                source = rank.equals(other + 1).choose(own, first + (other + 1) * stride)
+                total.set(total.get() + floats.load(source, index, known, lanes))
+            with when(divisor > 1):
+                total.set(total.get() / real)
+            floats.store(own, index, known, total.get())
+
+
+def all_reduce(
+    view: Any, resumed: int, digest: int, address: int, nbytes: int, kind: int, divisor: int
+) -> int:
+    """After `WAITING`, call it again with `resumed`. After `MISMATCH`, nothing has changed."""
+    me, size, slot = view[RANK], view[SIZE], view[SLOT]
+    shift = 2 if kind == FP32 else 1
+    whole = size == 2 or nbytes <= _SMALL
+    piece = slot if whole else slot // size
+    chunks = max(1, (nbytes + slot - 1) // slot)
+    if not resumed:
+        view[FIRST_STEP] = view[STEP] + 1
+    while True:
+        if not resumed:
+            view[STEP] += 1
+        step = view[STEP]
+        start = (step - view[FIRST_STEP]) * slot
+        slots = view[SLOTS_AT] + (step & 1) * size * slot
+        digests = DIGESTS + (step & 1) * 8
+        if not resumed:
+            if start == 0:
+                store(control(view, me) + digests, digest)
+            for owner in range(1 if whole else size):
+                at = start + owner * piece - (slot if owner == me and not whole else 0)
+                copy(address + at, slots + me * slot + owner * piece, _length(at, piece, nbytes))
+            store(control(view, me) + ARRIVED, step)
+            for peer in range(size):
+                if peer != me:
+                    wake(view, peer)
+        resumed = 0
+        if not _all_arrived(view, step):
+            return WAITING
+        if start == 0:
+            for peer in range(size):
+                if load(control(view, peer) + digests) != digest:
+                    return MISMATCH
+        offset = 0
+        if not whole:
+            offset = me * piece
+            for owner in range(size):
+                if owner != me:
+                    at = start - slot + owner * piece
+                    copy(slots + owner * (slot + piece), address + at, _length(at, piece, nbytes))
+        count = _length(start + offset, piece, nbytes) >> shift
+        _sum(address + start + offset, me, slots + offset, slot, size, count, kind, divisor, slot)
+        if start == (chunks - whole) * slot:
+            return DONE
+
+
+@inline
+def _length(at: int, piece: int, nbytes: int) -> int:
+    """The size of the piece that starts `at` bytes into the tensor, or 0 if it lies outside."""
+    return 0 if at < 0 else max(0, min(piece, nbytes - at))
+
+
+@inline
+def _all_arrived(view: Any, step: int) -> bool:
+    turns = 0
+    for peer in range(view[SIZE]):
+        while load(control(view, peer) + ARRIVED) < step:
+            turns += 1
+            if pause(view, turns):
+                return False
+    return True
