@@ -41,3 +41,14 @@ def finish(process, timeout=200):
 
 def run(command, **env):
     return finish(start(command, **env))
+
+
+def over_slow_link(hosts, ranks_per_host, command):
+    """Runs `command` on pretend hosts with networks of their own, or skips where there are none."""
+    slowlink = ROOT / "benchmarks" / "slowlink"
+    process = start([slowlink, "--ranks-per-host", ranks_per_host, "1gbit", hosts, *command])
+    output, _ = process.communicate(timeout=200)
+    if process.returncode == 77:
+        pytest.skip(output)
+    assert process.returncode == 0, output
+    return output

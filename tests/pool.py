@@ -93,12 +93,16 @@ class Pool:
             raise
         return [results[rank] for rank in range(self.size)]
 
-    def close(self):
-        for pipe in self._pipes:
+    def dismiss(self, ranks):
+        """Lets these ranks return from their program."""
+        for rank in ranks:
             with contextlib.suppress(OSError):
-                pipe.send(None)
-        for process in self.processes:
-            process.join(10)
+                self._pipes[rank].send(None)
+        for rank in ranks:
+            self.processes[rank].join(20)
+
+    def close(self):
+        self.dismiss(range(self.size))
         self.kill()
 
     def kill(self):
