@@ -47,3 +47,19 @@ def without_compiler(model: nn.Module) -> nn.Module:
 def ignored_names(model: nn.Module) -> set[str]:
     """The parameters and buffers that `model` asks DDP to leave alone."""
     return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def ignore(model: nn.Module, names: set[str]) -> None:
+    """Adds to the parameters that `model` asks DDP to leave alone."""
+    everything = sorted(ignored_names(model) | names)
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, everything)
+
+
+def manages(ddp: DistributedDataParallel, parameter: torch.Tensor) -> bool:
+    """Whether `parameter` is among those that `ddp` keeps alike on all ranks."""
+    return any(each is parameter for each in ddp._module_parameters)
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The DDP model whose forward pass this call is part of."""
+    return DistributedDataParallel._active_ddp_module

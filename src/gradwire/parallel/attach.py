@@ -16,6 +16,7 @@ from gradwire.collectives.compression import Compression, parse, settings_of
 from gradwire.collectives.signature import Signature
 from gradwire.parallel import layout
 from gradwire.parallel.buckets import BucketReducer
+from gradwire.parallel.classifier import check_left_alone
 from gradwire.parallel.guard import Guard
 from gradwire.parallel.plan import Choice, describe, make_plan
 from gradwire.parallel.stats import METER, Meter
@@ -107,6 +108,7 @@ class Attachment:
         comm = gradient_communicator(ddp.process_group)
         with comm.checking(SET_UP):
             _check_hookable(ddp)
+            check_left_alone(ddp)
         plan = self.agree_on_plan(comm, ddp.module, ddp.parameters_to_ignore)
         self._reducer = BucketReducer(ddp, comm, plan, next(comm.serials))
         self._guard = Guard(plan, ddp.parameters_to_ignore)

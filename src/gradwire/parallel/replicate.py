@@ -13,6 +13,7 @@ from gradwire.collectives.all_reduce import check_ordered
 from gradwire.collectives.compression import Compression, parse
 from gradwire.collectives.signature import Signature
 from gradwire.parallel.attach import SET_UP, Attachment, gradient_communicator
+from gradwire.parallel.classifier import leave_classifiers_alone
 
 
 class Replicated(ddp_internals.BufferSyncDDP):
@@ -75,6 +76,7 @@ def replicate(
             raise ValueError("This model is already wrapped in DDP. Use gw.attach(model).")
         check_ordered(ordered)
         attachment = Attachment(parse(compression), ordered)
+    leave_classifiers_alone(model)
     # DDP's constructor overwrites the weights, so anything that can be refused is refused first.
     attachment.agree_on_plan(comm, model, ddp_internals.ignored_names(model))
     devices = {parameter.device for parameter in model.parameters()}
