@@ -14,7 +14,7 @@ from gradwire._torch.autograd import never_compiled
 from gradwire.collectives.communicator import Communicator, communicator
 from gradwire.collectives.signature import Signature
 from gradwire.parallel import classifier_exchange as exchange
-from gradwire.parallel.classifier_logits import add_margins, sample_classes
+from gradwire.parallel.classifier_logits import add_margins, sample_classes, unit_rows
 from gradwire.parallel.classifier_rows import Rows
 
 if TYPE_CHECKING:
@@ -142,7 +142,7 @@ class ShardedClassifier(nn.Module):
         """Only the product follows autocast. The result is in fp32 at least, as embeddings are."""
         wide, dtype = embeddings.dtype, weight.dtype
         if self.scale is not None:
-            embeddings, weight = F.normalize(embeddings), F.normalize(weight.to(wide))
+            embeddings, weight = unit_rows(embeddings), unit_rows(weight.to(wide))
         return F.linear(embeddings.to(dtype), weight.to(dtype)).to(wide)
 
     def _gather(

@@ -1,8 +1,32 @@
-"""Margins and class sampling: what a sharded classifier computes without its peers."""
+"""Cosines, margins and sampling: what a sharded classifier computes without its peers."""
 
 import math
+from typing import Any
 
 import torch
+from torch.autograd.function import once_differentiable
+
+
+def unit_rows(matrix: torch.Tensor) -> torch.Tensor:
+    """`F.normalize`, whose own backward holds three temporaries of the weight's size at once."""
+    return _UnitRows.apply(matrix)
+
+
+class _UnitRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrix: torch.Tensor) -> torch.Tensor:
+        lengths = torch.linalg.vector_norm(matrix, dim=1, keepdim=True).clamp_(min=1e-12)
+        units = matrix / lengths
+        ctx.save_for_backward(units, lengths)
+        return units
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, to_units: torch.Tensor) -> torch.Tensor:
+        units, lengths = ctx.saved_tensors
+        result = units * to_units
+        along = result.sum(1, keepdim=True)
+        return torch.addcmul(to_units, units, along, value=-1, out=result).div_(lengths)
 
 
 def add_margins(cosines: torch.Tensor, arcface: float, cosface: float) -> torch.Tensor:
