@@ -1,12 +1,18 @@
 """Compressed, exact and fault-aware gradient communication for PyTorch."""
 
+from gradwire import testing
 from gradwire.collectives.all_reduce import all_reduce
 from gradwire.collectives.compression import Compression
 from gradwire.collectives.world import World, init
+from gradwire.integrations.backend import register as _register_backend
 from gradwire.parallel.attach import attach
+from gradwire.parallel.batch_norm import sync_batch_norm
 from gradwire.parallel.classifier import ShardedClassifier
 from gradwire.parallel.replicate import replicate
+from gradwire.parallel.shard import shard
 from gradwire.parallel.stats import stats
+from gradwire.parallel.unwrap import full_state_dict, unwrapped
+from gradwire.training.clip import clip_grad_norm
 from gradwire.training.sampler import Sampler
 
 __all__ = [
@@ -16,7 +22,15 @@ __all__ = [
     "World",
     "all_reduce",
     "attach",
+    "clip_grad_norm",
+    "full_state_dict",
     "init",
     "replicate",
+    "shard",
     "stats",
+    "sync_batch_norm",
+    "testing",
+    "unwrapped",
 ]
+
+_register_backend()

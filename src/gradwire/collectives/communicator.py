@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from gradwire.codecs import Run
-from gradwire.collectives import compressed, exact, gather, negotiation, two_level
+from gradwire.collectives import chain, compressed, exact, gather, negotiation, scatter, two_level
 from gradwire.collectives.greeting import Greeting
 from gradwire.collectives.link import Link
 from gradwire.collectives.signature import Signature
@@ -114,6 +114,27 @@ class Communicator:
             self.agree(signature)
             exact.all_reduce(link, values, divisor)
         return values
+
+    def reduce_scatter(
+        self, signature: Signature, rows: torch.Tensor, runs: scatter.RowRuns, divisor: int
+    ) -> torch.Tensor:
+        """Returns row `rank % len(rows)` of the sum of all ranks' `rows`, which it overwrites."""
+        if not self.scatters_directly(rows, runs):
+            self.all_reduce(signature, rows.view(-1), scatter.joined(runs, rows.shape[1]), divisor)
+        else:
+            self.agree(signature)
+            if runs:
+                scatter.compressed_scatter(self.link, rows, runs, divisor)
+            else:
+                scatter.exact_scatter(self.link, rows, divisor)
+        return rows[self.rank % len(rows)]
+
+    def scatters_directly(self, rows: torch.Tensor, runs: scatter.RowRuns) -> bool:
+        """Otherwise an all-reduce does the work: for rows that several ranks need, or because
+        it crosses between hosts once for each host and not once for each rank."""
+        topology = self.link.topology
+        by_host = topology.two_levels if runs else chain.pays(topology, rows.dtype)
+        return 1 < self.size == len(rows) and not by_host
 
     def all_gather(self, signature: Signature, pieces: Sequence[torch.Tensor]) -> None:
         """Fills `pieces[r]`, a flat tensor of any length, with what rank `r` holds there."""

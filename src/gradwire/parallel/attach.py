@@ -86,7 +86,7 @@ class Attachment:
             self._guard.check(ddp.module)
 
     def agree_on_plan(
-        self, comm: Communicator, model: nn.Module, ignored: set[str]
+        self, comm: Communicator, model: nn.Module, ignored: set[str], **others: object
     ) -> dict[nn.Parameter, Choice]:
         """Raises on every rank unless all have the same parameters and settings."""
         with comm.checking(SET_UP):
@@ -100,7 +100,7 @@ class Attachment:
                     "The model has lazy parameters. Run one forward pass before wrapping it."
                 )
             plan = make_plan(model, self.policy, reduced)
-        details = {**settings_of(self.policy), "ordered": self.ordered, **describe(plan)}
+        details = {**settings_of(self.policy), "ordered": self.ordered, **others, **describe(plan)}
         comm.run(comm.agree, Signature(SET_UP, details))
         return plan
 

@@ -1,7 +1,6 @@
 """`replicate`: DistributedDataParallel, reducing through gradwire."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,9 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 from gradwire._torch import ddp as ddp_internals
 from gradwire.collectives.all_reduce import check_ordered
 from gradwire.collectives.compression import Compression, parse
-from gradwire.collectives.signature import Signature
 from gradwire.parallel.attach import SET_UP, Attachment, gradient_communicator
+from gradwire.parallel.broadcast import BUFFERS, broadcast_tensors
 from gradwire.parallel.classifier import leave_classifiers_alone
+from gradwire.parallel.precision import check_master_weights, parse_half, set_precision
+from gradwire.parallel.sharding.sharded import sharding_of
 
 
 class Replicated(ddp_internals.BufferSyncDDP):
@@ -32,31 +33,15 @@ class Replicated(ddp_internals.BufferSyncDDP):
         """Through gradwire, this waits out a slow rank and names a dead one."""
         if not all(buffer.is_cpu and buffer.layout is torch.strided for buffer in buffers):
             return False
-        comm = gradient_communicator(self.process_group)
-        by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
-        for buffer in buffers:
-            by_dtype.setdefault(buffer.dtype, []).append(buffer.detach())
-        for dtype, group in by_dtype.items():
-            sizes = [buffer.numel() for buffer in group]
-            flat = torch.cat([buffer.reshape(-1) for buffer in group])
-            signature = _buffer_signature(dtype, len(flat), source)
-            comm.run(comm.broadcast, signature, flat.view(torch.uint8), source)
-            if comm.rank != source:
-                for buffer, part in zip(group, flat.split(sizes), strict=True):
-                    buffer.data.copy_(part.view(buffer.shape))
+        broadcast_tensors(gradient_communicator(self.process_group), BUFFERS, buffers, source)
         return True
-
-
-@lru_cache(maxsize=64)
-def _buffer_signature(dtype: torch.dtype, count: int, source: int) -> Signature:
-    details = {"dtype": dtype, "elements": count, "source": source}
-    return Signature("the broadcast of buffers in forward", details)
 
 
 def replicate(
     model: nn.Module,
     *,
     compression: Compression | str | None = None,
+    precision: str | None = None,
     ordered: bool | None = None,
     **ddp_kwargs: Any,
 ) -> DistributedDataParallel:
@@ -64,6 +49,7 @@ def replicate(
 
     Args:
         compression: None (exact), `"2bit"` to `"8bit"`, `"bf16"`, `"fp16"` or a `Compression`.
+        precision: `"bf16"` or `"fp16"`, to run forward under autocast. Outputs are fp32.
         ordered: whether exact sums must follow rank order. On the CPU they always do.
         ddp_kwargs: passed on to `DistributedDataParallel`.
     """
@@ -74,14 +60,19 @@ def replicate(
             raise TypeError(f"replicate takes a torch.nn.Module, not a {type(model).__name__}.")
         if isinstance(ddp_internals.without_compiler(model), DistributedDataParallel):
             raise ValueError("This model is already wrapped in DDP. Use gw.attach(model).")
+        if any(map(sharding_of, model.modules())):
+            raise ValueError("This model is sharded. Use either gw.shard or gw.replicate.")
         check_ordered(ordered)
+        dtype = parse_half("precision", precision)
+        check_master_weights(model, dtype)
         attachment = Attachment(parse(compression), ordered)
     leave_classifiers_alone(model)
     # DDP's constructor overwrites the weights, so anything that can be refused is refused first.
-    attachment.agree_on_plan(comm, model, ddp_internals.ignored_names(model))
+    attachment.agree_on_plan(comm, model, ddp_internals.ignored_names(model), precision=dtype)
     devices = {parameter.device for parameter in model.parameters()}
     if len(devices) == 1 and (device := devices.pop()).type == "cuda":
         ddp_kwargs.setdefault("device_ids", [device])
     replicated = Replicated(model, **ddp_kwargs)
     attachment.install(replicated, just_built=True)
+    set_precision(ddp_internals.without_compiler(model), dtype, replicated.device)
     return replicated

@@ -93,7 +93,7 @@ def stats(model: nn.Module) -> Stats:
     if meter is None:
         raise ValueError(
             f"gradwire does not reduce this {type(model).__name__}. Pass the model that "
-            "gw.replicate returned, or the DDP model given to gw.attach."
+            "gw.replicate or gw.shard returned, or the DDP model given to gw.attach."
         )
     step, choices = meter.step, meter.choices
     return Stats(

@@ -1,0 +1,28 @@
+"""Modules and the nested values that they take and return."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """`value` with `function` applied to its tensors; `value` itself if that changes none."""
+    leaves, structure = _pytree.tree_flatten(value)
+    mapped = [function(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    if all(new is old for new, old in zip(mapped, leaves, strict=True)):
+        return value
+    return _pytree.tree_unflatten(mapped, structure)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def initialiser(module: nn.Module) -> Callable[[], None] | None:
+    """The method by which PyTorch's own layers draw their initial values."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)

@@ -1,0 +1,25 @@
+"""Changes what one module's `forward` does, and leaves its class and its state dict alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+
+class ForwardOverride:
+    """Installs itself as `module.forward`. Survives `deepcopy` and `pickle` of the module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._previous = vars(module).get("forward")
+        module.forward = self  # type: ignore[method-assign, assignment]
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The forward that this overrides. Under this name, `inspect.signature` finds it."""
+        return self._previous or type(self.module).forward.__get__(self.module)
+
+    def remove(self) -> None:
+        del self.module.forward
+        if self._previous is not None:
+            self.module.forward = self._previous  # type: ignore[method-assign]

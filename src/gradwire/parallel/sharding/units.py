@@ -1,0 +1,77 @@
+"""Chooses the units, the modules whose parameters are gathered together, and what each owns."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import cast
+
+from torch import nn
+
+_LEAST_ELEMENTS = 1 << 17
+
+
+def choose_units(model: nn.Module, classes: object) -> dict[str, nn.Module]:
+    """The units by name, each after those around it. The first is `model`, named `""`."""
+    if classes is None:
+        chosen = set(_blocks(model, _size(model)))
+    else:
+        chosen = set()
+        several = isinstance(classes, list | tuple | set | frozenset)
+        for each in cast(Iterable, classes) if several else [classes]:
+            chosen.update(_instances(model, each))
+    return {name: each for name, each in model.named_modules() if not name or each in chosen}
+
+
+def assign_owners(
+    model: nn.Module, units: Collection[str], parameters: Collection[nn.Parameter]
+) -> dict[str, list[nn.Parameter]]:
+    """A parameter belongs to the innermost unit around all its uses, so tied weights stay tied."""
+    around: dict[nn.Parameter, set[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        path = name.split(".")
+        prefixes = {".".join(path[:depth]) for depth in range(len(path))}.intersection(units)
+        around[parameter] = around.get(parameter, prefixes) & prefixes
+    owned: dict[str, list[nn.Parameter]] = {name: [] for name in units}
+    for parameter, names in around.items():
+        if parameter in parameters:
+            owned[max(names, key=len)].append(parameter)
+    return owned
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _blocks(module: nn.Module, total: int) -> Iterator[nn.Module]:
+    """The outermost sizeable members of lists.
+
+    A list's members are called, whereas a named child's weight is often read by its parent, when
+    it would not be gathered. Staying outermost keeps branches, such as experts, inside a unit.
+    """
+    for child in module.children():
+        size = _size(child)
+        if size < _LEAST_ELEMENTS:
+            continue
+        listed = isinstance(module, nn.ModuleList | nn.Sequential) and _callable(child)
+        if listed and size <= total // 2:
+            yield child
+        else:
+            yield from list(_blocks(child, total)) or ([child] if listed else [])
+
+
+def _instances(model: nn.Module, kind: object) -> list[nn.Module]:
+    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+        raise ValueError(
+            f"{kind!r:.80} is not accepted in units. Use module classes, such as "
+            "units=[TransformerBlock]; units=[] makes the whole model one unit."
+        )
+    found = [each for each in model.modules() if isinstance(each, kind) and _callable(each)]
+    if not found:
+        present = sorted({type(each).__name__ for each in model.modules() if _callable(each)})
+        raise ValueError(
+            f"units names {kind.__name__}, but the model has no such module with a forward "
+            f"method. It has {', '.join(present)}."
+        )
+    return found

@@ -1,0 +1,85 @@
+"""The plain model inside a replicated or sharded one, and its state."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradwire._torch.ddp import without_compiler
+from gradwire.parallel import rows
+from gradwire.parallel.batch_norm import unsynchronised
+from gradwire.parallel.plan import plain_name
+from gradwire.parallel.sharding.sharded import Sharded, sharding_of
+
+
+def bare(model: nn.Module) -> nn.Module:
+    """`model` without DDP and `torch.compile` around it."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
+    model = without_compiler(model)
+    return bare(model.module) if isinstance(model, DistributedDataParallel) else model
+
+
+def shardings(model: nn.Module) -> list[Sharded]:
+    """Those of `model` and of its parts, each showing its shards and not gathered weights."""
+    found = [each for each in map(sharding_of, model.modules()) if each is not None]
+    for each in found:
+        each.reshard()
+    return found
+
+
+def plain_keys(model: nn.Module, keys: Any) -> dict[str, str]:
+    """Maps keys of `model`'s state dict to the keys that they have with no wrapper at any depth."""
+    replicas = [
+        f"{name}.module." if name else "module."
+        for name, each in model.named_modules(remove_duplicate=False)
+        if isinstance(each, DistributedDataParallel)
+    ]
+    renamed = {}
+    for key in keys:
+        plain = key
+        for prefix in reversed(replicas):
+            if key.startswith(prefix):
+                plain = plain[: len(prefix) - len("module.")] + plain[len(prefix) :]
+        renamed[key] = plain_name(plain)
+    return renamed
+
+
+@contextmanager
+def unwrapped(model: nn.Module) -> Iterator[nn.Module]:
+    """All ranks enter. Inside, any rank may run the whole model alone, to sample or evaluate.
+
+    A sharded model is gathered on every rank for that time. Weights may be changed inside, if
+    every rank changes them alike.
+    """
+    plain = bare(model)
+    with ExitStack() as stack:
+        for sharded in shardings(plain):
+            stack.enter_context(sharded.whole())
+        stack.enter_context(unsynchronised(plain))
+        yield plain
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """A copy of the model's state: whole, plain CPU tensors under the unwrapped model's keys.
+
+    All ranks call this if any part of the model is sharded.
+    """
+    model = bare(model)
+    shardings(model)
+    state, tied = model.state_dict(), model.state_dict(keep_vars=True)
+    copies: dict[int, torch.Tensor] = {}
+    result = {}
+    for key, plain in plain_keys(model, state).items():
+        value = state[key]
+        if isinstance(value, torch.Tensor):
+            if id(tied[key]) not in copies:
+                split = rows.is_split(value)
+                value = rows.gather_whole(value, plain) if split else value
+                copies[id(tied[key])] = value.to("cpu", copy=not split)
+            value = copies[id(tied[key])]
+        result[plain] = value
+    return result

@@ -1,0 +1,72 @@
+"""Clipping by the norm of the whole gradient, however that is spread over ranks."""
+
+from collections.abc import Iterable
+from numbers import Real
+
+import torch
+from torch import nn
+
+from gradwire.collectives.communicator import communicator
+from gradwire.collectives.signature import Signature
+from gradwire.parallel import rows
+from gradwire.parallel.classifier import ShardedClassifier
+from gradwire.parallel.unwrap import shardings
+
+_SIGNATURE = Signature("clip_grad_norm")
+_CHUNK = 1 << 20
+
+
+def clip_grad_norm(modules: nn.Module | Iterable[nn.Module], max_norm: float) -> torch.Tensor:
+    """Scales the gradients of `modules` to a joint 2-norm of at most `max_norm`.
+
+    Returns the norm before clipping. All ranks call this, after `scaler.unscale_` if they scale.
+    Squares are summed in fp64, so the way in which they are split does not show in the result.
+    """
+    members = [modules] if isinstance(modules, nn.Module) else list(modules)
+    if not all(isinstance(each, nn.Module) for each in members):
+        raise TypeError("clip_grad_norm takes modules, not parameters: pass the model itself.")
+    if isinstance(max_norm, bool) or not isinstance(max_norm, Real) or not max_norm > 0:
+        raise ValueError(f"max_norm={max_norm!r} is not accepted. Use a number above 0.")
+    everything = nn.ModuleList(members)
+    shardings(everything)
+    heads = {each.weight for each in everything.modules() if isinstance(each, ShardedClassifier)}
+    parameters = list(everything.parameters())
+    device = parameters[0].device if parameters else None
+
+    grads, squares = [], torch.zeros(2, dtype=torch.float64, device=device)
+    replicated, split = squares.split(1)
+    for parameter in parameters:
+        if (grad := parameter.grad) is None:
+            continue
+        if grad.is_sparse:
+            parameter.grad = grad = grad.coalesce()
+            grad = grad.values()
+        grads.append(rows.local(grad))
+        if parameter in heads:
+            split += _sum_of_squares(grads[-1]).to(device)
+        elif not rows.is_split(grad):
+            replicated += _sum_of_squares(grads[-1]).to(device)
+        elif _is_first_copy(grad):
+            split += _sum_of_squares(grads[-1]).to(device)
+    if heads or any(map(rows.is_split, parameters)):
+        comm = communicator()
+        comm.run(comm.all_reduce, _SIGNATURE, split, (), 1)
+
+    norm = squares.sum().sqrt().float()
+    factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1)
+    if not (factor.is_cpu and factor == 1):
+        for grad in grads:
+            grad.mul_(factor.to(grad.device))
+    return norm
+
+
+def _is_first_copy(grad: torch.Tensor) -> bool:
+    places = zip(grad.placements, grad.device_mesh.get_coordinate(), strict=True)  # type: ignore[attr-defined]
+    return all(index == 0 for placement, index in places if placement.is_replicate())
+
+
+def _sum_of_squares(grad: torch.Tensor) -> torch.Tensor:
+    values = (torch.view_as_real(grad) if grad.is_complex() else grad).reshape(-1)
+    # On the CPU a whole fp64 copy would not stay in the cache.
+    parts = (part.double() for part in values.split(_CHUNK if grad.is_cpu else _CHUNK << 5))
+    return torch.stack([part.dot(part) for part in parts]).sum()
