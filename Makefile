@@ -22,8 +22,8 @@ checkstyle: $(INSTALLED)
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml
+$(INSTALLED): pyproject.toml compat/pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install $(TORCH)
-	$(BIN)/pip install $(TORCH) -e ".[dev]"
+	$(BIN)/pip install $(TORCH) -e ".[dev]" -e compat
 	touch $@

@@ -45,9 +45,16 @@ def set_timeout(group: dist.ProcessGroup, timeout: Any) -> None:
             backend._set_default_timeout(timeout)
 
 
+def wait_for_stock(name: str, work: Any, timeout: Any) -> None:
+    """Waits for the stock call `name` in a way that `stock_call_of_main_thread` can see."""
+    work.wait(timeout)
+
+
 def stock_call_of_main_thread() -> str | None:
     """The function of torch.distributed or DDP in which the main thread stands, if any."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if frame is not None and frame.f_code is wait_for_stock.__code__:
+        return frame.f_locals["name"]
     if frame is not None and frame.f_code.co_filename.endswith(_BLOCKING_FILES):
         return frame.f_code.co_name
     return None

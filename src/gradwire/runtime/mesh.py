@@ -25,9 +25,10 @@ class Mesh:
     Ranks here are global ranks. `store` must be empty and shared by the members.
     """
 
-    def __init__(self, group: dist.ProcessGroup, store: dist.Store, timeout: float) -> None:
-        self.rank = dist.get_rank()
-        self.ranks = tuple(dist.get_process_group_ranks(group))
+    def __init__(
+        self, group: dist.ProcessGroup, ranks: tuple[int, ...], store: dist.Store, timeout: float
+    ) -> None:
+        self.rank, self.ranks = ranks[group.rank()], ranks
         self.resources = ExitStack()
         """Released when the mesh closes, after every wait has been woken."""
         self._store, self._patience = store, timedelta(seconds=max(timeout, 60))

@@ -27,27 +27,32 @@ _meshes_built: Counter[tuple[int, ...]] = Counter()
 class Session:
     """Lives as long as the default process group that it was made for."""
 
-    def __init__(self, owns_group: bool, timeout: float) -> None:
-        self.group: Any = dist.group.WORLD
+    def __init__(self, group: Any, owns_group: bool, timeout: float) -> None:
+        self.group: Any = group
+        self.owns_group = owns_group
+        """Whether closing the session destroys the group."""
         self.cache: dict[Any, Any] = {}
         """What higher layers build once for each process group."""
         self.launch: launcher.Launch | None = None
         # An adopted group may have been set up in a way that the variables do not describe.
         with contextlib.suppress(ValueError):
             self.launch = launcher.detect(need_address=False)
-        self._owns_group, self._timeout = owns_group, timeout
+        self._timeout = timeout
         self._meshes: dict[tuple[int, ...], Mesh] = {}
 
     def mesh(self, group: dist.ProcessGroup) -> Mesh:
         """The world's mesh if there is one, or else one that the members of `group` build."""
         ranks = tuple(dist.get_process_group_ranks(group))
         mesh = self._meshes.get(tuple(range(dist.get_world_size()))) or self._meshes.get(ranks)
-        if mesh is None:
-            _meshes_built[ranks] += 1
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            prefix = f"gradwire/{attempt}/{_meshes_built[ranks]}"
-            store = dist.PrefixStore(prefix, c10d.store_of(group))
-            mesh = self._meshes[ranks] = Mesh(group, store, self._timeout)
+        return mesh or self.build_mesh(group, ranks, c10d.store_of(group))
+
+    def build_mesh(
+        self, group: dist.ProcessGroup, ranks: tuple[int, ...], store: dist.Store
+    ) -> Mesh:
+        _meshes_built[ranks] += 1
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"gradwire/{attempt}/{_meshes_built[ranks]}", store)
+        mesh = self._meshes[ranks] = Mesh(group, ranks, store, self._timeout)
         return mesh
 
     def set_timeout(self, timeout: float) -> None:
@@ -62,7 +67,7 @@ class Session:
             mesh.close(farewell)
         self.cache.clear()
         self._meshes.clear()
-        if self._owns_group and dist.group.WORLD is self.group:
+        if self.owns_group and dist.group.WORLD is self.group:
             dist.destroy_process_group()
         self.group = None
 
@@ -86,7 +91,6 @@ def current() -> Session:
 
 def start(backend: str | None, timeout: float | timedelta | None) -> Session:
     """Starts the default process group, or adopts the one that exists."""
-    global _session
     seconds = _seconds(timeout)
     backend = _backend(backend)
     if _session is not None and _session.group is not dist.group.WORLD:
@@ -100,13 +104,35 @@ def start(backend: str | None, timeout: float | timedelta | None) -> Session:
             f"{dist.get_backend_config()!r}. Leave backend out to adopt it."
         )
     if _session is None:
-        _session = Session(not adopted, seconds)
-        atexit.unregister(shutdown)
-        atexit.register(shutdown)
-        # Children of multiprocessing that were forked do not run atexit functions.
-        multiprocessing.util.Finalize(None, shutdown, exitpriority=0)
-    elif timeout is not None:
+        return _open(dist.group.WORLD, not adopted, seconds)
+    if timeout is not None:
         _session.set_timeout(seconds)
+    return _session
+
+
+def start_for(group: dist.ProcessGroup, store: dist.Store, timeout: timedelta | None) -> None:
+    """Starts the session of a group that is about to become the default one.
+
+    Its ranks connect here, where they meet anyway, so that no later call has to block for that.
+    """
+    shutdown()
+    _open(group, True, _seconds(timeout)).build_mesh(group, tuple(range(group.size())), store)
+
+
+def end_with_group() -> None:
+    """Ends the session from inside `destroy_process_group`."""
+    if _session is not None:
+        _session.owns_group = False
+    shutdown()
+
+
+def _open(group: Any, owns_group: bool, timeout: float) -> Session:
+    global _session
+    _session = Session(group, owns_group, timeout)
+    atexit.unregister(shutdown)
+    atexit.register(shutdown)
+    # Children of multiprocessing that were forked do not run atexit functions.
+    multiprocessing.util.Finalize(None, shutdown, exitpriority=0)
     return _session
 
 

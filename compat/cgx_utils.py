@@ -1,0 +1,8 @@
+"""The communication hook of torch_cgx, on gradwire."""
+
+import torch_cgx as _torch_cgx  # noqa: F401  (registers the backend)
+
+from gradwire.integrations.cgx.hook import cgx_hook
+from gradwire.integrations.cgx.settings import CGXState
+
+__all__ = ["CGXState", "cgx_hook"]

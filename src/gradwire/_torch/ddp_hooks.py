@@ -1,0 +1,68 @@
+"""Wraps DistributedDataParallel so that a model's communication hook can be replaced."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+class Watcher(Protocol):
+    def before_build(self, module: nn.Module, group: Any) -> None: ...
+
+    def after_build(self, ddp: DistributedDataParallel, copied: bool) -> None: ...
+
+    def take_hook(self, ddp: DistributedDataParallel, state: Any, hook: Callable) -> bool:
+        """Returns False to leave the registration to DDP."""
+
+
+def occupy_hook(ddp: DistributedDataParallel, state: Any, hook: Callable) -> None:
+    """Gives the reducer of `ddp` its one hook, while `ddp` goes on listing none."""
+    dist._register_comm_hook(ddp.reducer, state, hook)
+
+
+def watch(watcher: Watcher) -> None:
+    """From now on, tells `watcher` of every DDP model and of every hook registered on one."""
+    cls: Any = DistributedDataParallel
+    build, restore = cls.__init__, cls.__setstate__
+    register, register_builtin = cls.register_comm_hook, cls._register_builtin_comm_hook
+    signature = inspect.signature(build)
+
+    @functools.wraps(build)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = signature.bind(self, *args, **kwargs).arguments
+        mesh = given.get("device_mesh")
+        group = mesh.get_group(0) if mesh is not None else given.get("process_group")
+        if isinstance(module := given.get("module"), nn.Module):
+            watcher.before_build(module, dist.group.WORLD if group is None else group)
+        build(self, *args, **kwargs)
+        watcher.after_build(self, copied=False)
+
+    @functools.wraps(restore)
+    def __setstate__(self: Any, state: Any) -> None:
+        restore(self, state)
+        watcher.after_build(self, copied=True)
+
+    @functools.wraps(register)
+    def register_comm_hook(self: Any, state: Any, hook: Callable) -> None:
+        self._check_comm_hook(hook)
+        if watcher.take_hook(self, state, hook):
+            self.logger._set_comm_hook_name(hook.__qualname__)
+            self._comm_hooks.append((hook, state))
+        else:
+            register(self, state, hook)
+
+    @functools.wraps(register_builtin)
+    def _register_builtin_comm_hook(self: Any, comm_hook_type: Any) -> None:
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+        halves = comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS
+        hook = default_hooks.fp16_compress_hook if halves else default_hooks.allreduce_hook
+        if not watcher.take_hook(self, self.process_group, hook):
+            register_builtin(self, comm_hook_type)
+
+    for method in (__init__, __setstate__, register_comm_hook, _register_builtin_comm_hook):
+        setattr(cls, method.__name__, method)

@@ -1,0 +1,83 @@
+"""Process groups written in Python, and the `env://` rendezvous."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+WRITING_COLLECTIVES = (
+    *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "scatter"),
+    *("gather", "gather_single", "gather_into_tensor"),
+    *("allgather", "allgather_coalesced", "_allgather_base", "allgather_into_tensor_coalesced"),
+    *("all_gather_single", "all_gather_single_coalesced"),
+    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
+    *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
+    *("alltoall", "alltoall_base", "all_to_all_single"),
+)
+"""Methods of `ProcessGroup`, in any supported version, that write to their first argument."""
+
+
+class StockBackedGroup(dist.ProcessGroup):
+    """A group on gloo, and NCCL where there is a GPU, whose methods a subclass may replace.
+
+    `stock` is a plain group on the same backends. A call to it never comes back to the subclass.
+    """
+
+    def __init__(self, options: Any) -> None:
+        store, rank, size = options.store, options.group_rank, options.group_size
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        self.store: dist.Store = store
+        self.stock: Any = dist.ProcessGroup(store, rank, size)
+        kinds = dist.ProcessGroup.BackendType
+        gloo: Any = dist.ProcessGroupGloo(store, rank, size, options.timeout)
+        gloo.options.global_ranks_in_group = options.global_ranks_in_group
+        gloo.options.group_name = options.group_id
+        backends = {"cpu": (kinds.GLOO, gloo), "cuda": (kinds.GLOO, gloo)}
+        if torch.cuda.is_available() and dist.is_nccl_available():
+            backends["cuda"] = kinds.NCCL, _nccl(options)
+        for group in (self, self.stock):
+            group._set_default_backend(backends["cuda"][0])
+            for device, (kind, backend) in backends.items():
+                group._register_backend(torch.device(device), kind, backend)
+
+    def get_group_store(self) -> dist.Store:
+        return self.store
+
+
+def _nccl(options: Any) -> Any:
+    settings = dist.ProcessGroupNCCL.Options()
+    settings._timeout = options.timeout
+    settings.global_ranks_in_group = options.global_ranks_in_group
+    settings.group_name = options.group_id
+    store = dist.PrefixStore("nccl/", options.store)
+    return dist.ProcessGroupNCCL(store, options.group_rank, options.group_size, settings)
+
+
+def source_of(work: Any) -> int:
+    """The rank from which a finished receive got its message."""
+    return work._source_rank()
+
+
+class PythonWork(dist.Work):
+    """A `Work` written in Python, from which `dist.recv` can learn the sender."""
+
+    def _source_rank(self) -> int:
+        return self.source_rank()
+
+
+Rendezvous = Callable[..., Iterator[tuple[dist.Store, int, int]]]
+
+
+def redirect_env_rendezvous(redirect: Callable[[str], str | None]) -> None:
+    """Makes `env://` meet at the `tcp://` URL that `redirect(url)` returns, if it returns one."""
+    handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
+    stock: Rendezvous = handlers["env"]
+
+    def handler(url: str, **options: timedelta) -> Iterator[tuple[dist.Store, int, int]]:
+        target = redirect(url)
+        return stock(url, **options) if target is None else handlers["tcp"](target, **options)
+
+    handlers["env"] = handler

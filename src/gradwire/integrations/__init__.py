@@ -1,0 +1,1 @@
+"""gradwire behind the interfaces of other libraries."""

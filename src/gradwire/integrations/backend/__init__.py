@@ -1,0 +1,23 @@
+"""The `torch.distributed` backend. Nothing else is loaded or changed until a group is made."""
+
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+
+
+def register(name: str = "gradwire") -> None:
+    """Adds the backend to PyTorch's list under `name`."""
+    dist.Backend.register_backend(
+        name, partial(_create, name), extended_api=True, devices=["cpu", "cuda"]
+    )
+
+
+def register_cgx() -> None:
+    register("cgx")
+
+
+def _create(name: str, options: Any, backend_options: Any) -> dist.ProcessGroup:
+    from gradwire.integrations.backend.start import create_group
+
+    return create_group(name, options, backend_options)

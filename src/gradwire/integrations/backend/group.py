@@ -1,0 +1,144 @@
+"""The process group: sums and means of CPU tensors go through gradwire, the rest to gloo or NCCL.
+
+The two run side by side. So that they look like one ordered stream, a call first waits for any
+unfinished one that uses the same memory, and a barrier waits for them all.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradwire._torch.autograd import never_compiled
+from gradwire._torch.process_group import WRITING_COLLECTIVES, StockBackedGroup
+from gradwire.collectives.all_reduce import SUMMABLE, all_reduce
+from gradwire.integrations.backend.staging import Staging
+from gradwire.integrations.backend.work import Call, Delegated, Reduction
+
+_POINT_TO_POINT = ("send", "recv", "recv_anysource")
+
+
+class Group(StockBackedGroup):
+    def __init__(self, backend_name: str, options: Any) -> None:
+        super().__init__(options)
+        self.on_shutdown: list[Callable[[], None]] = []
+        self._backend_name = backend_name
+        self._pending: list[Call] = []
+        self._lock = threading.RLock()  # Callbacks of futures make calls from other threads.
+
+    def getBackendName(self) -> str:
+        return self._backend_name
+
+    @never_compiled
+    def allreduce(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._reduce("allreduce", tensors, args, kwargs)
+
+    @never_compiled
+    def allreduce_coalesced(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._reduce("allreduce_coalesced", tensors, args, kwargs)
+
+    @never_compiled
+    def barrier(self, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            work, earlier = self.stock.barrier(*args, **kwargs), self._unfinished()
+        return Delegated("barrier", work, [], Staging(), earlier) if earlier else work
+
+    def shutdown(self) -> None:
+        for call in self._unfinished():
+            with contextlib.suppress(RuntimeError):  # It belongs to whoever waits for that call.
+                call.wait()
+        while self.on_shutdown:
+            self.on_shutdown.pop(0)()
+        self.stock.shutdown()
+
+    def delegate(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+        method = getattr(self.stock, name)
+        if not args or any(not tensor.is_cpu for tensor in _tensors(args)):
+            return method(*args, **kwargs)
+        staging, writes = Staging(), name != "send"
+        staging.note(args[0], writes)
+        staging.note(args[1:], False)
+        self._await_conflicts(staging, queued_behind_reductions=False)
+        first = staging.stage(args[0], writes)
+        work = method(first, *staging.stage(args[1:], False), **kwargs)
+        untracked = name in _POINT_TO_POINT or not getattr(args[-1], "asyncOp", True)
+        if work is None or (untracked and staging.in_place):
+            staging.copy_back()
+            return work
+        call = Delegated(name, work, list(_tensors(args[0])), staging)
+        return call if untracked else self._track(call)
+
+    def _reduce(self, name: str, tensors: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        listed = list(_tensors(tensors))
+        options = args[0] if args else kwargs.get("opts", kwargs.get("op", dist.ReduceOp.SUM))
+        op = _op_for(listed, getattr(options, "reduceOp", options))
+        if op is None or (name == "allreduce" and len(listed) != 1):
+            return self.delegate(name, (tensors, *args), kwargs)
+        staging = Staging()
+        staging.note(listed, True)
+        self._await_conflicts(staging, queued_behind_reductions=True)
+        # Flat, because gloo pairs up tensors of different shapes and the same size.
+        flats = [each.detach().view(-1) for each in staging.stage(listed, True)]
+        with self._lock:
+            if getattr(options, "asyncOp", True):
+                handles = [all_reduce(flat, op=op, group=self, async_op=True) for flat in flats]
+                return self._track(Reduction(listed, staging, handles))
+            for flat in flats:
+                all_reduce(flat, op=op, group=self)
+        finished = Reduction(listed, staging, ())
+        finished.wait()
+        return finished
+
+    def _await_conflicts(self, staging: Staging, queued_behind_reductions: bool) -> None:
+        for call in self._unfinished():
+            in_order = queued_behind_reductions and staging.is_contiguous
+            if in_order and isinstance(call, Reduction) and call.staging.is_contiguous:
+                continue
+            if call.staging.conflicts(staging):
+                call.wait()
+
+    def _track(self, call: Call) -> Call:
+        with self._lock:
+            self._pending.append(call)
+        return call
+
+    def _unfinished(self) -> list[Call]:
+        with self._lock:
+            self._pending = [call for call in self._pending if not call.is_completed()]
+            return list(self._pending)
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _tensors(each)
+
+
+def _op_for(tensors: list[torch.Tensor], op: Any) -> str | None:
+    """gradwire's name for `op`, or None if it does not reduce these tensors that way."""
+    if not all(
+        each.is_cpu and each.layout is torch.strided and each.dtype in SUMMABLE for each in tensors
+    ):
+        return None
+    if op == dist.ReduceOp.SUM:
+        return "sum"
+    fractional = all(each.is_floating_point() or each.is_complex() for each in tensors)
+    return "mean" if op == dist.ReduceOp.AVG and fractional else None
+
+
+def _delegating(name: str) -> Callable[..., Any]:
+    def method(self: Group, *args: Any, **kwargs: Any) -> Any:
+        return self.delegate(name, args, kwargs)
+
+    method.__name__ = name
+    return never_compiled(method)
+
+
+for _name in (*WRITING_COLLECTIVES, *_POINT_TO_POINT):
+    if hasattr(dist.ProcessGroup, _name) and _name not in vars(Group):
+        setattr(Group, _name, _delegating(_name))

@@ -1,0 +1,41 @@
+"""What happens when `init_process_group` or `new_group` asks for the backend."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradwire.integrations.backend.group import Group
+from gradwire.integrations.cgx import hook, variables
+from gradwire.runtime import session
+
+_LONGEST_PROBLEM = 512
+
+
+def create_group(name: str, options: Any, backend_options: Any) -> Group:
+    if backend_options is not None:
+        variables.warn_once(f"pg_options has no effect on the backend {name!r}. Leave it out.")
+    group = Group(name, options)
+    _check_variables(group)
+    hook.watch_ddp()
+    if not dist.is_initialized():
+        chosen = options.timeout != dist.default_pg_timeout
+        session.start_for(group, group.store, options.timeout if chosen else None)
+        group.on_shutdown += [hook.warn_if_never_used, session.end_with_group]
+    return group
+
+
+def _check_variables(group: Group) -> None:
+    """Raises on every rank if a variable is malformed on any."""
+    problem = ""
+    try:
+        variables.read()
+    except ValueError as error:
+        problem = str(error)
+    padded = problem.encode(errors="replace")[:_LONGEST_PROBLEM].ljust(_LONGEST_PROBLEM)
+    own = torch.frombuffer(bytearray(padded), dtype=torch.uint8)
+    problems = [torch.empty_like(own) for _ in range(group.size())]
+    group.stock.allgather([problems], [own]).wait()
+    for rank, each in enumerate(problems):
+        if text := each.numpy().tobytes().decode(errors="replace").strip():
+            raise ValueError(f"On rank {rank}, {text}")

@@ -1,0 +1,142 @@
+"""Finds DDP's gradients by being its communication hook, never by looking at a tensor.
+
+DDP takes one hook, once. A model on the backend gets a `_Switch` as it is built, which reduces
+according to the variables until the user registers a hook, and from then on calls that one.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradwire._torch import ddp as ddp_internals
+from gradwire._torch import ddp_hooks
+from gradwire._torch.autograd import never_compiled
+from gradwire.integrations.backend.group import Group
+from gradwire.integrations.cgx import settings, variables
+from gradwire.integrations.cgx.reducer import CgxReducer
+from gradwire.integrations.cgx.settings import CGXState
+from gradwire.parallel.attach import gradient_communicator
+from gradwire.parallel.classifier import leave_classifiers_alone
+from gradwire.parallel.stats import METER, Meter
+
+_switches: "weakref.WeakKeyDictionary[nn.Module, _Switch]" = weakref.WeakKeyDictionary()
+_running = threading.local()
+
+
+class _Switch:
+    def __init__(self, ddp: DistributedDataParallel | None = None) -> None:
+        self.users: tuple[Any, Callable] | None = None
+        self._ddp: Any = None if ddp is None else weakref.ref(ddp)
+        self._reducer: CgxReducer | None = None
+        self._reduced = self._checked = False
+
+    def __reduce__(self) -> tuple:
+        return _Switch, ()
+
+    def meter(self) -> Meter | None:
+        return None if self._reducer is None else self._reducer.meter
+
+    @never_compiled
+    def dispatch(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        if self.users is None:
+            return self.reduce(None, bucket)
+        state, hook = self.users
+        _running.switch, self._reduced = self, False
+        try:
+            future = hook(state, bucket)
+        finally:
+            _running.switch = None
+        if not (self._reduced or self._checked):
+            self._checked = True
+            _warn_if_asked("this model has a communication hook of its own")
+        return future
+
+    def reduce(self, state: CGXState | None, bucket: dist.GradBucket) -> torch.futures.Future:
+        if self._reducer is None or self._reducer.state is not state:
+            ddp = self._ddp()
+            comm = gradient_communicator(state.process_group if state else ddp.process_group)
+            self._reducer = CgxReducer(ddp, comm, state, next(comm.serials))
+        self._reduced = True
+        return self._reducer.reduce(bucket)
+
+
+class _Watcher:
+    saw_model = False
+
+    def before_build(self, module: nn.Module, group: Any) -> None:
+        if isinstance(group, Group):
+            leave_classifiers_alone(module)
+
+    def after_build(self, ddp: DistributedDataParallel, copied: bool) -> None:
+        if not isinstance(ddp.process_group, Group):
+            return
+        self.saw_model = True
+        hooked = not copied and ddp_internals.comm_hooks(ddp)
+        if hooked or not ddp_internals.has_bucket_reducer(ddp):
+            _warn_if_asked("this model's DDP options take its gradients past gradwire's hook")
+        else:
+            _install(ddp)
+
+    def take_hook(self, ddp: DistributedDataParallel, state: Any, hook: Callable) -> bool:
+        if ddp not in _switches and isinstance(state, CGXState):
+            _install(ddp)
+        switch = _switches.get(ddp)
+        if switch is None or switch.users is not None:
+            return False
+        self.saw_model = True
+        switch.users = state, hook
+        return True
+
+
+_watcher = _Watcher()
+
+
+def cgx_hook(state: CGXState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Averages a bucket as `state` says. For `model.register_comm_hook(state, cgx_hook)`."""
+    switch = getattr(_running, "switch", None)
+    if switch is None or not isinstance(state, CGXState):
+        raise ValueError(
+            "cgx_hook runs only as a DDP model's hook, with a CGXState. Use "
+            "model.register_comm_hook(CGXState(group), cgx_hook)."
+        )
+    future = switch.reduce(state, bucket)
+    state.step += bucket.is_last()
+    return future
+
+
+@functools.cache
+def watch_ddp() -> None:
+    ddp_hooks.watch(_watcher)
+
+
+def warn_if_never_used() -> None:
+    if not _watcher.saw_model:
+        _warn_if_asked("only DDP's gradients are compressed, and no DDP model used this backend")
+
+
+def _install(ddp: DistributedDataParallel) -> None:
+    switch = _Switch(ddp)
+    ddp_hooks.occupy_hook(ddp, switch, _Switch.dispatch)
+    _switches[ddp] = switch
+    owner = getattr(vars(ddp).get(METER), "__self__", None)
+    if owner is None or isinstance(owner, _Switch):
+        setattr(ddp, METER, switch.meter)
+
+
+def _warn_if_asked(reason: str) -> None:
+    try:
+        asked = settings.current(None).compresses
+    except ValueError:
+        asked = True
+    if asked:
+        variables.warn_once(
+            f"{variables.BITS} and register_layer have no effect: {reason}. To compress, use "
+            "cgx_hook, or compression= in gw.replicate, gw.attach or gw.all_reduce."
+        )

@@ -1,0 +1,31 @@
+"""Lets `init_method="env://"` start under mpirun and srun, which do not set its variables."""
+
+import functools
+import os
+from urllib.parse import parse_qsl, urlencode, urlparse
+
+from gradwire._torch.process_group import redirect_env_rendezvous
+from gradwire.runtime import launcher
+
+_PLACE = {"rank": "RANK", "world_size": "WORLD_SIZE"}
+
+
+@functools.cache
+def complete_env_rendezvous() -> None:
+    redirect_env_rendezvous(_meeting_place)
+
+
+def _meeting_place(url: str) -> str | None:
+    """None where `env://` has all it needs, or no launcher can tell what it lacks."""
+    query = dict(parse_qsl(urlparse(url).query))
+    for key, name in _PLACE.items():
+        if value := os.environ.get(name, "").strip():
+            query.setdefault(key, value)
+    if set(_PLACE) <= set(query) and all(map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT"))):
+        return None
+    launch = launcher.detect({k: v for k, v in os.environ.items() if k not in _PLACE.values()})
+    if launch.launcher == "none":
+        return None
+    query = {"rank": str(launch.rank), "world_size": str(launch.size), **query}
+    host = f"[{launch.address}]" if ":" in launch.address else launch.address
+    return f"tcp://{host}:{launch.port}?{urlencode(query)}"
