@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import gradwire as gw
 from gradwire._torch import ddp as ddp_internals
 from gradwire.parallel.classifier import leave_classifiers_alone
+from tests import launch
 from tests.reference import assert_same_on_all_ranks, relative_error, values
 
 INPUTS, FEATURES = 6, 5
@@ -454,3 +455,35 @@ def check_private_names():
 
 def test_the_private_names_behind_ignoring(ranks):
     ranks(3).run(check_private_names)
+
+
+def check_meta():
+    with torch.device("meta"):
+        head = gw.ShardedClassifier(FEATURES, 2500)
+    assert head.weight.is_meta
+    torch.manual_seed(dist.get_rank())
+    head.to_empty(device="cpu").reset_parameters()
+    assert torch.equal(gw.init().gather(head.weight), initial_weight())
+
+
+def test_built_on_the_meta_device(ranks):
+    ranks(3).run(check_meta)
+
+
+ON_THE_BACKEND = """
+import torch.distributed as dist, torch_cgx
+from tests.parallel import test_classifier as t
+
+dist.init_process_group("cgx")
+net, data = t.Net(11, arcface=0.5), t.batches([3, 4], 11)
+model = t.DistributedDataParallel(net)
+loss = model(*data[dist.get_rank()])
+loss.backward()
+t.assert_matches(net, loss, t.one_process(net, data, arcface=0.5))
+"""
+
+
+@pytest.mark.slow
+def test_inside_stock_ddp_on_the_backend(tmp_path):
+    (tmp_path / "script.py").write_text(ON_THE_BACKEND)
+    launch.run([*launch.TORCHRUN, 2, tmp_path / "script.py"], PYTHONPATH=launch.ROOT)
