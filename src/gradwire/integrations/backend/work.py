@@ -137,10 +137,12 @@ class Delegated(Call):
                 self._waited = True
 
     def when_transferred(self, ready: torch.futures.Future) -> None:
+        # gloo runs a future's callbacks before its work is over, so they could not wait for it.
+        thread = threading.Thread(target=ready.set_result, args=(None,), daemon=True)
         try:
-            self._work.get_future().add_done_callback(lambda _: ready.set_result(None))
+            self._work.get_future().add_done_callback(lambda _: thread.start())
         except RuntimeError:  # gloo has no future for reduce-scatter, send or receive.
-            threading.Thread(target=ready.set_result, args=(None,), daemon=True).start()
+            thread.start()
 
     def source_rank(self) -> int:
         return source_of(self._work)

@@ -1,0 +1,69 @@
+"""What the training frameworks have in common: they build the DDP model, and gradwire joins it."""
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradwire._torch.ddp import without_compiler
+from gradwire.collectives.all_reduce import check_ordered
+from gradwire.collectives.compression import Compression, parse
+from gradwire.parallel.attach import attach
+from gradwire.parallel.stats import METER, Meter
+from gradwire.runtime.launcher import detect
+
+__all__: list[str] = []
+
+
+class Settings:
+    """Checked when they are given, so that a mistake also shows in a run of one process."""
+
+    def __init__(self, compression: Compression | str | None, ordered: bool | None) -> None:
+        check_ordered(ordered)
+        self.compression, self.ordered = parse(compression), ordered
+
+    def apply(self, model: nn.Module, processes: int, framework: str) -> None:
+        """Attaches to `model`, which `framework` has prepared for training on `processes`."""
+        ddp = without_compiler(model)
+        if isinstance(ddp, DistributedDataParallel):
+            attach(ddp, compression=self.compression, ordered=self.ordered)
+            # Frameworks hide the wrapper, or drop it after training: let `stats` take the model.
+            setattr(without_compiler(ddp.module), METER, _Reading(vars(ddp)[METER]()))
+        elif processes > 1:
+            raise ValueError(
+                f"{framework} runs {processes} processes but did not wrap the "
+                f"{type(ddp).__name__} in DistributedDataParallel, so gradwire would reduce "
+                "nothing. Turn off tensor parallelism and sharding, and do not prepare the model "
+                "for evaluation before it is prepared for training."
+            )
+
+
+class _Reading:
+    """Leads `stats` to a meter without keeping the wrapper alive."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+
+    def __call__(self) -> Meter:
+        return self._meter
+
+    def __reduce__(self) -> tuple:
+        """A copy of the model has sent nothing, and a pickled one loads without gradwire."""
+        return type(None), ()
+
+
+def check_joined(processes: int, framework: str, cure: str) -> None:
+    """Raises if the launcher started several processes and each would train by itself."""
+    if processes == 1 and (launch := detect(need_address=False)).size > 1:
+        raise ValueError(
+            f"{launch.launcher} started {launch.size} processes, but {framework} runs each by "
+            f"itself, so no gradient would be averaged. {cure}"
+        )
+
+
+def check_replicates(distributed_type: str, framework: str) -> None:
+    """Raises unless this value of Accelerate's `DistributedType` stands for DDP or one process."""
+    if distributed_type != "NO" and not distributed_type.startswith("MULTI_"):
+        raise ValueError(
+            f"{framework} is set up for {distributed_type}, which reduces gradients itself, so "
+            f"gradwire would do nothing. Turn {distributed_type} off to train with DDP, or shard "
+            "with gw.shard in a loop of your own."
+        )

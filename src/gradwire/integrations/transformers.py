@@ -1,0 +1,58 @@
+"""gradwire in Transformers' `Trainer`."""
+
+import warnings
+import weakref
+from typing import Any
+
+from torch import nn
+from transformers import Trainer, TrainerCallback
+
+from gradwire.collectives.compression import Compression
+from gradwire.integrations.framework import Settings, check_joined, check_replicates
+
+__all__ = ["use_gradwire"]
+
+_NAME = "Trainer"
+
+
+def use_gradwire(
+    trainer: Trainer, *, compression: Compression | str | None = None, ordered: bool | None = None
+) -> None:
+    """Makes `trainer`, a `Trainer` or any subclass, reduce gradients through gradwire.
+
+    Call it before `train`. `compression` and `ordered` are those of `gw.replicate`.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(
+            f"use_gradwire takes a transformers.Trainer, not a {type(trainer).__name__}."
+        )
+    settings = Settings(compression, ordered)
+    if any(isinstance(each, _GradwireCallback) for each in trainer.callback_handler.callbacks):
+        raise ValueError("This Trainer already uses gradwire. Call use_gradwire once.")
+    accelerator = trainer.accelerator
+    check_replicates(accelerator.distributed_type.value, _NAME)
+    check_joined(
+        accelerator.num_processes, _NAME, "Without GPUs, pass use_cpu=True to TrainingArguments."
+    )
+    if trainer.args.n_gpu > 1:
+        warnings.warn(
+            f"Trainer drives {trainer.args.n_gpu} GPUs from one process with nn.DataParallel, in "
+            "which gradwire has no part. Start one process for each GPU with torchrun.",
+            stacklevel=2,
+        )
+    trainer.add_callback(_GradwireCallback(trainer, settings))
+
+
+class _GradwireCallback(TrainerCallback):
+    """Holds the trainer, because events pass on the plain model and not its wrapper."""
+
+    def __init__(self, trainer: Trainer, settings: Settings) -> None:
+        self._trainer, self._settings = trainer, settings
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # A second `train` keeps the wrapper; `model_init` and `auto_find_batch_size` replace it.
+        model = self._trainer.model_wrapped
+        if model not in self._models:
+            self._settings.apply(model, self._trainer.accelerator.num_processes, _NAME)
+            self._models.add(model)

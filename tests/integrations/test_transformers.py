@@ -1,0 +1,140 @@
+"""`use_gradwire` against a `Trainer` without it."""
+
+import pytest
+from torch import nn
+
+import gradwire as gw
+from tests.integrations import frameworks
+from tests.integrations.frameworks import pair
+
+pytest.importorskip("accelerate", reason="accelerate is not installed")
+pytest.importorskip("transformers", reason="transformers is not installed")
+
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState
+from accelerate.utils import DDPCommunicationHookType
+from transformers import Trainer, TrainingArguments
+
+from gradwire.integrations.transformers import use_gradwire
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+class Regression(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.network = frameworks.network()
+
+    def forward(self, inputs, labels):
+        return {"loss": (self.network(inputs) - labels).square().mean()}
+
+
+def make_trainer(folder, model_init=None, **options):
+    defaults = {"use_cpu": True, "save_strategy": "no", "num_train_epochs": 1}
+    arguments = TrainingArguments(
+        folder,
+        per_device_train_batch_size=frameworks.BATCH,
+        gradient_accumulation_steps=frameworks.ACCUMULATION,
+        optim="sgd",
+        learning_rate=0.1,
+        report_to=[],
+        disable_tqdm=True,
+        **defaults | options,
+    )
+    model, data = None if model_init else Regression(), frameworks.dataset()
+    return Trainer(model, arguments, train_dataset=data, eval_dataset=data, model_init=model_init)
+
+
+def train_both(folder, compression, **options):
+    stock = make_trainer(folder, **options)
+    stock.train()
+    ours = make_trainer(folder, **options)
+    use_gradwire(ours, compression=compression, ordered=True)
+    ours.train()
+    return stock, ours
+
+
+def check_exact(folder, **options):
+    stock, ours = train_both(folder, None, **options)
+    frameworks.check_exact(stock.model.state_dict(), ours.model.state_dict(), gw.stats(ours.model))
+    for each in stock, ours:
+        each.evaluate()
+        each.train()
+    gw.testing.assert_same(ours.model.state_dict(), stock.model.state_dict())
+    assert gw.stats(ours.model) == gw.stats(ours.model_wrapped)
+    assert gw.stats(ours.model).bytes_sent
+
+
+def new_model():
+    return Regression()
+
+
+@pytest.mark.parametrize("model_init", [None, new_model])
+def test_exact_mode_gives_stock_weights_also_when_trained_again(ranks, tmp_path, model_init):
+    pair(ranks).run(check_exact, tmp_path, model_init=model_init)
+
+
+def check_compressed(folder):
+    stock, ours = train_both(folder, "4bit")
+    states = (each.state_dict() for each in (Regression(), stock.model, ours.model))
+    frameworks.check_compressed(*states, gw.stats(ours.model))
+
+
+def test_four_bits_send_a_seventh(ranks, tmp_path):
+    pair(ranks).run(check_compressed, tmp_path)
+
+
+def check_refusals(folder):
+    trainer = make_trainer(folder)
+    trainer.accelerator.ddp_handler.comm_hook = DDPCommunicationHookType.FP16
+    use_gradwire(trainer)
+    with pytest.raises(ValueError, match="already has the communication hook"):
+        trainer.train()
+
+    trainer = make_trainer(folder)
+    use_gradwire(trainer)
+    trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)
+    with pytest.raises(ValueError, match="did not wrap the Regression"):
+        trainer.train()
+
+
+def test_a_model_that_gradwire_cannot_reduce_is_refused(ranks, tmp_path):
+    pair(ranks).run(check_refusals, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["DEEPSPEED", "FSDP"])
+def test_other_engines_are_refused(kind, tmp_path):
+    trainer = make_trainer(tmp_path)
+    trainer.accelerator.state.distributed_type = DistributedType(kind)  # Neither runs on a CPU.
+    with pytest.raises(ValueError, match=f"set up for {kind}"):
+        use_gradwire(trainer)
+
+
+def test_processes_that_would_each_train_alone_are_refused(tmp_path, monkeypatch):
+    trainer = make_trainer(tmp_path)
+    for name, value in {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2}.items():
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(ValueError, match=r"started 2 processes.*use_cpu=True"):
+        use_gradwire(trainer)
+
+
+def test_one_process_just_runs(tmp_path):
+    stock, ours = train_both(tmp_path, "4bit")
+    gw.testing.assert_same(ours.model.state_dict(), stock.model.state_dict())
+
+
+def test_mistakes(tmp_path):
+    trainer = make_trainer(tmp_path)
+    with pytest.raises(TypeError, match="not a Regression"):
+        use_gradwire(trainer.model)
+    with pytest.raises(ValueError, match="9bit"):
+        use_gradwire(trainer, compression="9bit")
+    trainer.args._n_gpu = 2
+    with pytest.warns(UserWarning, match="DataParallel"):
+        use_gradwire(trainer)
+    with pytest.raises(ValueError, match="already uses gradwire"):
+        use_gradwire(trainer)
