@@ -33,7 +33,7 @@ class Group(StockBackedGroup):
         return self._backend_name
 
     @never_compiled
-    def allreduce(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    def allreduce(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         return self._reduce("allreduce", tensors, args, kwargs)
 
     @never_compiled
