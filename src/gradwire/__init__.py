@@ -12,6 +12,7 @@ from gradwire.parallel.replicate import replicate
 from gradwire.parallel.shard import shard
 from gradwire.parallel.stats import stats
 from gradwire.parallel.unwrap import full_state_dict, unwrapped
+from gradwire.training.checkpoint import load, save
 from gradwire.training.clip import clip_grad_norm
 from gradwire.training.sampler import Sampler
 
@@ -25,7 +26,9 @@ __all__ = [
     "clip_grad_norm",
     "full_state_dict",
     "init",
+    "load",
     "replicate",
+    "save",
     "shard",
     "stats",
     "sync_batch_norm",

@@ -2,13 +2,15 @@
 
 import hashlib
 import operator
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.utils.data
 
 from gradwire.runtime.launcher import detect
+from gradwire.training.sampler_pass import Pass, Rewind
 
 
 class Sampler(torch.utils.data.Sampler[int]):
@@ -30,38 +32,93 @@ class Sampler(torch.utils.data.Sampler[int]):
         self.pad = pad
         self.epoch = 0  # of the next pass
         self.rank, self.world_size = _rank_and_size()
+        self._start = 0  # of the next pass, in the epoch's order
+        self._resumes = False  # whether the next pass goes on with a saved one
+        self._persistent = False  # whether the last pass's loader keeps its iterator
+        self._pass: Pass | None = None
+        self._rewind: Rewind | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Optional: passes count themselves."""
-        self.epoch = _whole_number("epoch", epoch)
+        epoch = _whole_number("epoch", epoch)
+        if epoch != self.epoch:
+            self._start, self._resumes = 0, False
+        self.epoch, self._pass = epoch, None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last sample that the training loop, not a worker, has received."""
+        epoch, position, begun = self.epoch, self._start, self._resumes
+        if self._pass is not None and not self._pass.finished:
+            epoch, begun = self._pass.epoch, True
+            position = self._pass.start + self._pass.consumed * self.world_size
+        return {
+            "epoch": epoch,
+            "position": min(position, len(self.dataset)),
+            "begun": begun,
+            "persistent_workers": self._persistent,
+            "samples": len(self.dataset),
+            "shuffle": bool(self.shuffle),
+            "seed": self.seed,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass yields the rest of the saved epoch, shared among the present ranks."""
+        for name, own in (("samples", len(self.dataset)), ("shuffle", bool(self.shuffle))):
+            if state["begun"] and state[name] != own:
+                raise ValueError(
+                    f"This Sampler has {name}={own}, but was saved in the middle of an epoch with "
+                    f"{name}={state[name]}. Use the same, or leave the sampler out of the state."
+                )
+        self.epoch, self.seed, self._start = state["epoch"], state["seed"], state["position"]
+        self._resumes, self._persistent = state["begun"], state["persistent_workers"]
+        self._pass = self._rewind = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pass": None, "_rewind": None}
 
     def __len__(self) -> int:
-        return len(self._positions())
+        """Of a whole epoch, also before a resumed one."""
+        return len(self._positions(0))
 
     def __iter__(self) -> Iterator[int]:
         # A generator, so the epoch moves on at the first index drawn. Not at iter(), which a
         # DataLoader with workers calls twice; not at the last index, which a `break` never reaches.
-        epoch, self.epoch = self.epoch, self.epoch + 1
-        count, positions = len(self.dataset), self._positions()
-        if not positions:
-            return
-        indices = torch.arange(positions.start, positions.stop, positions.step, device="cpu")
-        indices %= count
-        if self.shuffle:
-            indices = torch.randperm(count, generator=self._generator(epoch), device="cpu")[indices]
-        for piece in indices.split(4096):
-            yield from piece.tolist()
+        count, positions = len(self.dataset), self._positions(self._start)
+        current = self._pass = Pass(self.epoch, self._start, len(positions))
+        if self._rewind is not None and (self._resumes or self._persistent):
+            self._rewind.undo_loader_draws()
+        self.epoch, self._start, self._resumes = self.epoch + 1, 0, False
+        self._persistent, self._rewind = current.persistent, None
+        if positions:
+            indices = torch.arange(positions.start, positions.stop, positions.step, device="cpu")
+            indices %= count
+            if self.shuffle:
+                generator = self._generator(current.epoch)
+                indices = torch.randperm(count, generator=generator, device="cpu")[indices]
+            for piece in indices.split(4096):
+                for index in piece.tolist():
+                    current.draw()
+                    yield index
+        current.run_out()
 
-    def _positions(self) -> range:
-        """This rank's places in the epoch's order. Those past its end wrap around."""
+    def _positions(self, start: int) -> range:
+        """This rank's places in the epoch's order, from `start`. Those past its end wrap around."""
         count = len(self.dataset)
-        padding = -count % self.world_size if self.pad else 0
-        return range(self.rank, count + padding, self.world_size)
+        padding = (start - count) % self.world_size if self.pad else 0
+        return range(start + self.rank, count + padding, self.world_size)
 
     def _generator(self, epoch: int) -> torch.Generator:
         # Hashed: with seed + epoch, the run with seed 1 would replay seed 0 one epoch later.
         digest = hashlib.sha256(f"{self.seed},{epoch}".encode()).digest()
         return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
+
+
+def resume_loaders(samplers: Iterable[Sampler], generators: Iterable[torch.Generator]) -> None:
+    """Tells samplers that were just loaded which generators were restored with them."""
+    reopened = [each for each in samplers if each._resumes or each._persistent]  # noqa: SLF001
+    rewind = Rewind(generators, len(reopened))
+    for each in reopened:
+        each._rewind = rewind  # noqa: SLF001
 
 
 def _whole_number(name: str, value: int) -> int:

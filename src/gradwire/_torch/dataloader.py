@@ -1,0 +1,63 @@
+"""The iterator of a DataLoader, as seen from the sampler that it draws from."""
+
+import inspect
+import weakref
+from typing import Any
+
+import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+_MOST_FRAMES = 16
+
+
+class LoaderWatch:
+    """Follows one pass of a loader. It does not keep the iterator, and so its workers, alive."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = weakref.ref(iterator)
+        self.prefetches: bool = iterator._num_workers > 0
+        self.persistent: bool = iterator._persistent_workers
+        self.in_order: bool = getattr(iterator, "_in_order", True)
+        batches = iterator._index_sampler
+        self.smallest_batch: int = batches.batch_size if getattr(batches, "drop_last", 0) else 1
+        self.delivered = 0
+        """Batches handed to the training loop. Counted only if the loader prefetches."""
+        self.ended = False
+        """Whether the loop has asked for a batch after the last."""
+        iterator._next_data = self._next_data
+
+    @property
+    def dropped(self) -> bool:
+        return self._iterator() is None
+
+    @property
+    def requested(self) -> int:
+        """The number of the batch for which indices are being drawn."""
+        return getattr(self._iterator(), "_send_idx", 0)
+
+    def _next_data(self) -> Any:
+        iterator: Any = self._iterator()
+        try:
+            return type(iterator)._next_data(iterator)
+        except StopIteration:
+            self.ended = True
+            raise
+        finally:
+            self.delivered += 1
+
+
+def watch_calling_loader() -> LoaderWatch | None:
+    """Starts to follow the DataLoader iterator that this call is made for, if there is one."""
+    frame = inspect.currentframe()
+    for _ in range(_MOST_FRAMES):
+        if frame is None:
+            break
+        if frame.f_code is _BaseDataLoaderIter._next_index.__code__:
+            return LoaderWatch(frame.f_locals["self"])
+        frame = frame.f_back
+    return None
+
+
+def draw_seed(generator: torch.Generator) -> None:
+    """Draws from `generator` what a DataLoader draws each time it creates an iterator."""
+    torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)

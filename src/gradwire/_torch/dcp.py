@@ -1,0 +1,33 @@
+"""Distributed Checkpoint's planning: which box of a tensor a rank holds, and where boxes meet."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Box(NamedTuple):
+    """A block of a tensor: its first index and its length along each axis."""
+
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+def local_box(split: Any) -> Box:
+    """The part of a DTensor that this rank holds."""
+    (chunk,) = split.__create_chunk_list__()
+    return Box(tuple(chunk.offsets), tuple(chunk.sizes))
+
+
+def overlaps(stored: Sequence[Box], wanted: Box) -> Iterator[tuple[int, Box, Box]]:
+    """For each stored box that meets `wanted`: its number, and the common part within each."""
+    from torch.distributed.checkpoint import metadata
+    from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+    chunks = [metadata.ChunkStorageMetadata(*map(torch.Size, box)) for box in (*stored, wanted)]
+    tensor = metadata.TensorStorageMetadata(metadata.TensorProperties(), torch.Size(), chunks[:-1])
+    item: Any
+    for item in create_read_items_for_chunk_list("", tensor, chunks[-1:]):
+        shape = tuple(item.lengths)
+        source, target = tuple(item.storage_offsets), tuple(item.dest_offsets)
+        yield item.storage_index.index, Box(source, shape), Box(target, shape)

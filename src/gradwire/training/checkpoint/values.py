@@ -1,0 +1,157 @@
+"""Nested Python values as JSON. Each JSON object is a tag: one key, which names a type."""
+
+import base64
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+_MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
+_SEQUENCES: dict[str, Any] = {
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "size": torch.Size,
+}
+_TAGS = {kind: tag for tag, kind in (_MAPPINGS | _SEQUENCES).items()} | {defaultdict: "dict"}
+_NUMPY_KINDS = "biufcSUmM"
+_DEEPEST = 100
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Stands for a tensor that has not been read."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pieces: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class StoredSparse:
+    indices: Stored
+    values: Stored
+    shape: tuple[int, ...]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def named_dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"The checkpoint holds the dtype {name}, which this PyTorch lacks.")
+    return dtype
+
+
+def encode(value: Any, place: str, keep: Callable[[torch.Tensor, str], str], depth: int = 0) -> Any:
+    """`keep` takes each tensor with its place, and returns the name that it is stored under."""
+    if depth > _DEEPEST:
+        raise ValueError(f"{place:.80}... cannot be saved: it contains itself.")
+
+    def inner(each: Any, key: Any) -> Any:
+        return encode(each, f"{place}/{key}", keep, depth + 1)
+
+    kind = type(value)
+    if value is None or kind in (bool, str):
+        return value
+    if kind is int:
+        return value if abs(value) < 2**53 else {"int": hex(value)}
+    if kind is float:
+        return value if math.isfinite(value) else {"float": repr(value)}
+    if isinstance(value, torch.Tensor):
+        if value.layout is torch.sparse_coo:
+            value = value.detach().coalesce()
+            parts = inner(value.indices(), "indices"), inner(value.values(), "values")
+            return {"sparse": [*parts, list(value.shape)]}
+        return {"tensor": keep(value, place)}
+    if kind in _TAGS and isinstance(value, dict):
+        return {_TAGS[kind]: [[inner(key, "key"), inner(each, key)] for key, each in value.items()]}
+    if kind in _TAGS or kind in (list, deque):
+        items = [inner(each, number) for number, each in enumerate(value)]
+        if kind is deque:
+            return {"deque": [items, value.maxlen]}
+        return items if kind is list else {_TAGS[kind]: items}
+    if kind is bytes:
+        return {"bytes": base64.b64encode(value).decode()}
+    if kind is complex:
+        return {"complex": [inner(value.real, "real"), inner(value.imag, "imag")]}
+    if kind is torch.dtype:
+        return {"dtype": dtype_name(value)}
+    if kind is torch.device:
+        return {"device": str(value)}
+    if isinstance(value, PurePath):
+        return {"path": str(value)}
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in _NUMPY_KINDS:
+        array = np.asarray(value)
+        shape = list(array.shape) if kind is np.ndarray else None
+        return {"numpy": [array.dtype.str, shape, base64.b64encode(array.tobytes()).decode()]}
+    raise TypeError(
+        f"{place} is a {kind.__qualname__}, which a checkpoint cannot hold. Convert it to numbers, "
+        "strings, lists, dicts and tensors, or give it state_dict and load_state_dict methods."
+    )
+
+
+def decode(value: Any, tensor: Callable[[str], Stored]) -> Any:
+    """The inverse of `encode`, with placeholders for tensors."""
+    if isinstance(value, list):
+        return [decode(each, tensor) for each in value]
+    if not isinstance(value, dict):
+        return value
+    ((tag, body),) = value.items()
+    body = decode(body, tensor)
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(body))
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](body)
+    if tag == "tensor":
+        return tensor(body)
+    if tag not in _DECODERS:
+        raise ValueError(f"The checkpoint holds a value of the unknown type {tag!r}.")
+    return _DECODERS[tag](body)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of nested containers, with `function` applied to all that is not one."""
+    kind = type(value)
+    if kind in _TAGS and isinstance(value, dict):
+        return _MAPPINGS[_TAGS[kind]]({key: map_leaves(function, v) for key, v in value.items()})
+    if kind is deque:
+        return deque((map_leaves(function, each) for each in value), value.maxlen)
+    if kind in (list, tuple):
+        return kind(map_leaves(function, each) for each in value)
+    return function(value)
+
+
+def leaves(value: Any, kind: Any) -> list[Any]:
+    """The instances of `kind` inside nested containers."""
+    found: list[Any] = []
+    map_leaves(found.append, value)
+    return [each for each in found if isinstance(each, kind)]
+
+
+def _numpy(body: list[Any]) -> Any:
+    dtype, shape, data = body
+    array = np.frombuffer(base64.b64decode(data), dtype).copy()
+    return array[0] if shape is None else array.reshape(shape)
+
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "int": lambda body: int(body, 16),
+    "float": float,
+    "complex": lambda body: complex(*body),
+    "bytes": base64.b64decode,
+    "deque": lambda body: deque(*body),
+    "dtype": named_dtype,
+    "device": torch.device,
+    "path": Path,
+    "numpy": _numpy,
+    "sparse": lambda body: StoredSparse(body[0], body[1], tuple(body[2])),
+}
