@@ -26,6 +26,13 @@ def pair(ranks):
     return pool
 
 
+def as_srun(monkeypatch):
+    """Makes this the first of two SLURM tasks, which Accelerate does not join by itself."""
+    place = {"JOB_ID": 1, "STEP_ID": 0, "PROCID": 0, "LOCALID": 0, "NTASKS": 2, "STEP_NUM_TASKS": 2}
+    for name, value in place.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+
+
 def network():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(256, 512), nn.Tanh(), nn.Linear(512, 256))

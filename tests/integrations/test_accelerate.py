@@ -87,7 +87,7 @@ def check_preparation():
         GradwireAccelerator(cpu=True, kwargs_handlers=[handler]).prepare(frameworks.network())
 
     differing = GradwireAccelerator(cpu=True, compression=f"{4 + gw.init().rank}bit")
-    with pytest.raises(ValueError, match="bits"):
+    with pytest.raises(ValueError, match="4bit on rank 0 but 5bit on rank 1"):
         differing.prepare(frameworks.network())
 
 
@@ -104,10 +104,8 @@ def test_other_engines_are_refused(kind, monkeypatch):
         GradwireAccelerator()
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="Accelerate joins processes that have GPUs")
 def test_processes_that_would_each_train_alone_are_refused(monkeypatch):
-    for name, value in {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2}.items():
-        monkeypatch.setenv(name, str(value))
+    frameworks.as_srun(monkeypatch)
     with pytest.raises(ValueError, match=r"started 2 processes.*cpu=True"):
         GradwireAccelerator()
 

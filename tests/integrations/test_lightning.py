@@ -99,7 +99,7 @@ def test_manual_optimization(ranks):
 
 
 def check_one_process():
-    stock = fit(Regression(), "auto", devices=1)
+    stock = fit(Regression(), DDPStrategy(), devices=1)
     ours = fit(Regression(), GradwireStrategy(compression="4bit"), devices=1)
     gw.testing.assert_same(ours.state_dict(), stock.state_dict())
 

@@ -97,9 +97,14 @@ def check_refusals(folder):
 
     trainer = make_trainer(folder)
     use_gradwire(trainer)
-    trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)
-    with pytest.raises(ValueError, match="did not wrap the Regression"):
+    trainer.evaluate()  # After this, a stock Trainer lets each rank train by itself.
+    with pytest.raises(ValueError, match=r"did not wrap the Regression.*eval_on_start=True"):
         trainer.train()
+
+    trainer = make_trainer(folder, eval_on_start=True)
+    use_gradwire(trainer)
+    trainer.train()
+    assert gw.stats(trainer.model).steps == frameworks.STEPS
 
 
 def test_a_model_that_gradwire_cannot_reduce_is_refused(ranks, tmp_path):
@@ -116,8 +121,7 @@ def test_other_engines_are_refused(kind, tmp_path):
 
 def test_processes_that_would_each_train_alone_are_refused(tmp_path, monkeypatch):
     trainer = make_trainer(tmp_path)
-    for name, value in {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2}.items():
-        monkeypatch.setenv(name, str(value))
+    frameworks.as_srun(monkeypatch)
     with pytest.raises(ValueError, match=r"started 2 processes.*use_cpu=True"):
         use_gradwire(trainer)
 

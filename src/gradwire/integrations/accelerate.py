@@ -32,7 +32,7 @@ class GradwireAccelerator(Accelerator):
         self._gradwire_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         super().__init__(*args, **kwargs)
         check_replicates(self.distributed_type.value, _NAME)
-        check_joined(self.num_processes, _NAME, "Without GPUs, pass cpu=True.")
+        check_joined(self.num_processes, _NAME, "Use torchrun, and without GPUs pass cpu=True.")
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False

@@ -10,8 +10,6 @@ from gradwire.parallel.attach import attach
 from gradwire.parallel.stats import METER, Meter
 from gradwire.runtime.launcher import detect
 
-__all__: list[str] = []
-
 
 class Settings:
     """Checked when they are given, so that a mistake also shows in a run of one process."""
@@ -31,8 +29,9 @@ class Settings:
             raise ValueError(
                 f"{framework} runs {processes} processes but did not wrap the "
                 f"{type(ddp).__name__} in DistributedDataParallel, so gradwire would reduce "
-                "nothing. Turn off tensor parallelism and sharding, and do not prepare the model "
-                "for evaluation before it is prepared for training."
+                "nothing. Turn off tensor parallelism and sharding. A model that was first "
+                "prepared for evaluation is never wrapped: prepare it for training first, or "
+                "with a Trainer, replace an early evaluate() by eval_on_start=True."
             )
 
 
@@ -52,7 +51,11 @@ class _Reading:
 
 def check_joined(processes: int, framework: str, cure: str) -> None:
     """Raises if the launcher started several processes and each would train by itself."""
-    if processes == 1 and (launch := detect(need_address=False)).size > 1:
+    try:
+        launch = detect(need_address=False)
+    except ValueError:
+        return  # A framework that starts processes itself sets only some of the variables.
+    if processes == 1 and launch.size > 1:
         raise ValueError(
             f"{launch.launcher} started {launch.size} processes, but {framework} runs each by "
             f"itself, so no gradient would be averaged. {cure}"

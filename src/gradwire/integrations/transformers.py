@@ -32,7 +32,7 @@ def use_gradwire(
     accelerator = trainer.accelerator
     check_replicates(accelerator.distributed_type.value, _NAME)
     check_joined(
-        accelerator.num_processes, _NAME, "Without GPUs, pass use_cpu=True to TrainingArguments."
+        accelerator.num_processes, _NAME, "Use torchrun, and without GPUs pass use_cpu=True."
     )
     if trainer.args.n_gpu > 1:
         warnings.warn(
