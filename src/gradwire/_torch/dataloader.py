@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch.utils.data import BatchSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 _MOST_FRAMES = 16
@@ -19,7 +20,8 @@ class LoaderWatch:
         self.persistent: bool = iterator._persistent_workers
         self.in_order: bool = getattr(iterator, "_in_order", True)
         batches = iterator._index_sampler
-        self.smallest_batch: int = batches.batch_size if getattr(batches, "drop_last", 0) else 1
+        drops = isinstance(batches, BatchSampler) and getattr(batches, "drop_last", False)
+        self.smallest_batch: int = (drops and getattr(batches, "batch_size", None)) or 1
         self.delivered = 0
         """Batches handed to the training loop. Counted only if the loader prefetches."""
         self.ended = False

@@ -5,14 +5,15 @@ import importlib.metadata
 import sys
 from collections.abc import Sequence
 
-from gradwire.cli import bench, demo, local_ranks
+from gradwire.cli import bench, demo, export, local_ranks
 from gradwire.cli.arguments import whole_number
 from gradwire.runtime.launcher import detect
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="gradwire", description="Try gradwire, and measure it on your own links."
+        prog="gradwire",
+        description="Try gradwire, measure it on your own links, and export weights.",
     )
     version = importlib.metadata.version("gradwire")
     parser.add_argument("--version", action="version", version=f"gradwire {version}")
@@ -28,12 +29,16 @@ def build_parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--json", action="store_true", help="print JSON and not a table")
         command.set_defaults(run=module.run, fail=command.error)
+    command = commands.add_parser("export", help=export.__doc__, description=export.__doc__)
+    export.add_arguments(command)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     args = build_parser().parse_args(argv)
+    if args.command == "export":
+        return export.run(args)
     try:
         launch = detect()
     except ValueError as error:

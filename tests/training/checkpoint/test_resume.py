@@ -145,10 +145,24 @@ def test_compression_state_is_per_rank_and_optional(ranks, tmp_path):
     ranks(2).run(compression_state, tmp_path)
 
 
+class Factored(torch.optim.Optimizer):
+    """Keeps a value for each row, and so state of another shape than its parameter."""
+
+    def __init__(self, parameters):
+        super().__init__([each for each in parameters if each.dim() == 2], {})
+
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            state = self.state[each]
+            state["rows"] = each.grad.sum(1, keepdim=True) + state.get("rows", 0)
+            each.sub_(state["rows"] * 0.01)
+
+
 def with_optimizer(path, name, verb, options):
     def run(seed):
         model = getattr(gw, verb)(models.mlp(seed))
-        optimizer = getattr(torch.optim, name)(model.parameters(), **options)
+        optimizer = getattr(torch.optim, name, Factored)(model.parameters(), **options)
         return {"model": model, "optimizer": optimizer}
 
     def step(state, number):
@@ -168,7 +182,7 @@ def with_optimizer(path, name, verb, options):
 @pytest.mark.parametrize("verb", ["replicate", "shard"])
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("Adam", {"fused": True}), ("NAdam", {}), ("Adagrad", {}), ("Adafactor", {})],
+    [("Adam", {"fused": True}), ("NAdam", {}), ("Adagrad", {}), ("Factored", {})],
 )
 def test_other_optimizers(ranks, tmp_path, name, verb, options):
     ranks(2).run(with_optimizer, tmp_path, name, verb, options)

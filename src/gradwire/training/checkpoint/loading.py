@@ -62,7 +62,8 @@ def load(
     together(comm, _PHASE, lambda: loading.verify(Reader(root, manifest), strict))
     skipped = together(comm, _PHASE, loading.prepare)[0]
     try:
-        together(comm, _PHASE, loading.fill_objects)
+        together(comm, _PHASE, partial(loading.fill_objects, reversible=True))
+        together(comm, _PHASE, partial(loading.fill_objects, reversible=False))
     except Exception:
         loading.undo()
         raise
@@ -114,9 +115,9 @@ class _Loading:
         self._rest.append(randomness.prepare(matching))
         return matching.skipped
 
-    def fill_objects(self) -> None:
+    def fill_objects(self, reversible: bool) -> None:
         for each in self._objects:
-            if each.reversible:
+            if each.reversible == reversible:
                 each.apply()
 
     def undo(self) -> None:
@@ -125,9 +126,6 @@ class _Loading:
                 each.undo()
 
     def fill_the_rest(self) -> None:
-        for each in self._objects:
-            if not each.reversible:
-                each.apply()
         for fill in filter(None, self._rest):
             fill()
         things = self._things.values()
