@@ -50,6 +50,7 @@ def damage(root):
     train(state, 1)
     gw.save(root / "good", state)
     state = build("shard", seed=1)
+    train(state, 1)
     harms = (flip, os.unlink, lambda file: os.truncate(file, file.stat().st_size // 2))
     names = (MANIFEST, "index.json", "rank-00000.bin", "rank-00001.bin")
     for number, (harm, name) in enumerate(itertools.product(harms, names)):
@@ -68,7 +69,7 @@ def test_damage_is_named_on_every_rank_and_changes_nothing(ranks, tmp_path):
 
 class Picky(Average):
     def load_state_dict(self, state):
-        if dist.get_rank() == 1 and state["count"]:
+        if dist.get_rank() == 1 and state["count"] == 2:
             raise KeyError("not this one")
         self.state = state
 
@@ -78,6 +79,7 @@ def mismatches(path):
     train(state, 2)
     gw.save(path, state)
     state = build("shard", seed=1)
+    train(state, 1)
     wider = Net()
     wider.gate = nn.Linear(40, 2)
     sgd = state["optimizers"][1]

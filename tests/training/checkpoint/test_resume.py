@@ -186,3 +186,21 @@ def with_optimizer(path, name, verb, options):
 )
 def test_other_optimizers(ranks, tmp_path, name, verb, options):
     ranks(2).run(with_optimizer, tmp_path, name, verb, options)
+
+
+def lazy_and_sparse(path):
+    def state(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Embedding(30, 4, sparse=True), nn.LazyLinear(2))
+        return {"model": model, "optimizer": torch.optim.SGD(model.parameters(), momentum=0.9)}
+
+    first, second = state(0), state(1)
+    first["model"](models.tokens(0)).sum().backward()
+    first["optimizer"].step()
+    gw.save(path, first)
+    gw.load(path, second)
+    assert_same(first, second)
+
+
+def test_lazy_parameters_and_sparse_momentum(ranks, tmp_path):
+    ranks(1).run(lazy_and_sparse, tmp_path)

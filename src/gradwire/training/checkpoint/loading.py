@@ -1,4 +1,4 @@
-"""`load`: reads and checks everything on all ranks, and only then fills the objects."""
+"""`load`: checks everything on all ranks, and only then fills the objects."""
 
 import os
 import warnings
@@ -126,6 +126,7 @@ class _Loading:
                 each.undo()
 
     def fill_the_rest(self) -> None:
+        self._matching.overwrite()
         for fill in filter(None, self._rest):
             fill()
         things = self._things.values()

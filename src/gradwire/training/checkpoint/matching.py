@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from gradwire.parallel import rows
 from gradwire.training.checkpoint.reader import Reader
 from gradwire.training.checkpoint.values import Stored, StoredSparse
 
@@ -19,6 +20,7 @@ class Matching:
         self.same_size = size == reader.world_size
         self.skipped: list[str] = []
         self._strict = strict
+        self._overwrites: dict[int, tuple[Stored, torch.Tensor]] = {}
 
     def saved(self, entry: str) -> Any:
         """This rank's own value, or rank 0's if the ranks are not those that saved."""
@@ -52,6 +54,30 @@ class Matching:
             shapes = f"{list(like.shape)}, but was saved with {list(saved.shape)}"
             raise self.error(f"{place} has shape {shapes}", cure)
         return self.reader.read(saved, like)
+
+    def reuses(self, saved: Any, target: Any) -> bool:
+        """Whether `overwrite` will read `saved` straight into `target`, which saves a copy."""
+        if not (isinstance(saved, Stored) and isinstance(target, torch.Tensor)):
+            return False
+        if torch.nn.parameter.is_lazy(target) or target.layout is not torch.strided:
+            return False
+        own = rows.local(target)
+        fits = (
+            (saved.shape, saved.dtype) == (target.shape, target.dtype)
+            and type(own) is torch.Tensor
+            and own.is_cpu
+            and own.numel() > 0
+            and own.is_contiguous()
+            and not (own.is_conj() or own.is_neg())
+            and own.data_ptr() not in self._overwrites
+        )
+        if fits:
+            self._overwrites[own.data_ptr()] = saved, target
+        return fits
+
+    def overwrite(self) -> None:
+        for saved, target in self._overwrites.values():
+            self.reader.read_into(saved, target)
 
 
 def listed(keys: Iterable[Any]) -> str:

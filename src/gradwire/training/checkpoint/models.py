@@ -62,7 +62,8 @@ def prepare(name: str, model: nn.Module, saved: Any, matching: Matching) -> Call
             lazy = nn.parameter.is_lazy(own)
             tie = id(value), type(own), None if lazy else own.shape
             if tie not in read:
-                read[tie] = matching.tensor(f"{name}/{plain}", value, own)
+                reused = matching.reuses(value, own)
+                read[tie] = own if reused else matching.tensor(f"{name}/{plain}", value, own)
             state[key] = read[tie]
         else:
             state[key] = matching.reader.read_all(value)

@@ -103,9 +103,16 @@ def prepare(
 
     state = reader.read_all(saved["other_state"])
     for number, (key, parameter) in numbered.items():
-        if key in saved["state"]:
-            read = partial(_read, matching, parameter, parameters.classifiers.get(parameter))
-            state[number] = values.map_leaves(read, saved["state"][key])
+        if key not in saved["state"]:
+            continue
+        classifier, present = parameters.classifiers.get(parameter), own["state"].get(number, {})
+        read = partial(_read, matching, parameter, classifier)
+        state[number] = {
+            field: present[field]
+            if classifier is None and matching.reuses(each, present.get(field))
+            else values.map_leaves(read, each)
+            for field, each in saved["state"][key].items()
+        }
     loaded = own | reader.read_all(saved["extra"]) | {"state": state, "param_groups": groups}
     return partial(optimizer.load_state_dict, loaded)
 
@@ -123,7 +130,7 @@ def _read(
     if not isinstance(saved, Stored | StoredSparse):
         return saved
     reader = matching.reader
-    if isinstance(saved, StoredSparse) or not saved.shape:
+    if isinstance(saved, StoredSparse) or not saved.shape or nn.parameter.is_lazy(parameter):
         return reader.read(saved)
     if classifier is not None:
         like = classifier.as_global(parameter)

@@ -79,14 +79,21 @@ class Reader:
             own, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
         )
 
+    def read_into(self, stored: Stored, target: torch.Tensor) -> None:
+        """Overwrites a contiguous CPU tensor, or this rank's part of one, of the stored dtype."""
+        whole = Box((0,) * len(stored.shape), stored.shape)
+        self._read_box(stored, local_box(target) if rows.is_split(target) else whole, target)
+
     def read_all(self, value: Any) -> Any:
         """`value` with whole tensors in place of placeholders."""
         return values.map_leaves(
             lambda each: self.read(each) if isinstance(each, Stored | StoredSparse) else each, value
         )
 
-    def _read_box(self, stored: Stored, box: Box) -> torch.Tensor:
-        result = torch.empty(box.shape, dtype=stored.dtype, device="cpu")
+    def _read_box(self, stored: Stored, box: Box, into: Any = None) -> torch.Tensor:
+        if into is None:
+            into = torch.empty(box.shape, dtype=stored.dtype, device="cpu")
+        result = rows.local(into)
         boxes = [Box(tuple(piece["start"]), tuple(piece["shape"])) for piece in stored.pieces]
         if box in boxes:
             self._fill(result, stored.pieces[boxes.index(box)], 0)
