@@ -3,7 +3,16 @@ TORCH := torch==2.13.0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-slow checkstyle install
+# A second environment: the newest PyTorch, with the frameworks and what the examples import.
+FULL_TORCH := torch==2.14.1 torchvision==0.29.1
+FULL_BIN := .venv-full/bin
+FULL_INSTALLED := .venv-full/.installed
+FULL_TESTS := $(patsubst %,tests/integrations/test_%.py,accelerate transformers lightning) \
+	$(patsubst %,tests/examples/test_%.py,convnext finetune_gpt2 cascade) \
+	$(patsubst %,tests/parallel/test_%.py,layout batch_norm replicate shard) \
+	tests/_torch tests/training/checkpoint/test_resume.py
+
+.PHONY: demo test test-slow test-full checkstyle install
 
 demo: $(INSTALLED)
 	$(BIN)/gradwire demo
@@ -13,6 +22,9 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
+
+test-full: $(FULL_INSTALLED)
+	$(FULL_BIN)/pytest $(FULL_TESTS) -k "not inductor"
 
 checkstyle: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -26,4 +38,9 @@ $(INSTALLED): pyproject.toml compat/pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install $(TORCH)
 	$(BIN)/pip install $(TORCH) -e ".[dev]" -e compat
+	touch $@
+
+$(FULL_INSTALLED): pyproject.toml compat/pyproject.toml
+	test -x $(FULL_BIN)/pip || $(PYTHON) -m venv .venv-full
+	$(FULL_BIN)/pip install $(FULL_TORCH) -e ".[dev,accelerate,lightning,examples]" -e compat
 	touch $@
