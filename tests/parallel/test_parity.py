@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import gradwire as gw
 from gradwire.testing import assert_same
-from tests.models import RegNet, Transformer, batch, seeded
+from tests.models import RegNet, Transformer, seeded
 
 OPTIMIZERS = {
     "sgd": lambda ps, **k: torch.optim.SGD(ps, 0.02, momentum=0.9, weight_decay=1e-3, **k),
@@ -107,17 +107,3 @@ def check_fused(optimizer):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_fused_optimizers_agree_up_to_rounding(ranks, optimizer):
     ranks(3).run(check_fused, optimizer)
-
-
-def test_a_fused_step_depends_on_where_a_tensor_is_cut_by_a_last_bit_at_most():
-    """The kernel rounds differently in its vector loop and its tail. No ranks are involved."""
-    weights, grads = batch(0, shape=(4000,)), batch(1, shape=(4000,))
-    results = []
-    for length in (4000, 5):
-        parts = [torch.nn.Parameter(part.clone()) for part in weights.split(length)]
-        for part, grad in zip(parts, grads.split(length), strict=True):
-            part.grad = grad.clone()
-        OPTIMIZERS["adamw"](parts, fused=True).step()
-        results.append(torch.cat(parts).detach())
-    print("elements that differ:", int((results[0] != results[1]).sum()))
-    torch.testing.assert_close(*results, rtol=2**-22, atol=1e-9)

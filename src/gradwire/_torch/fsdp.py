@@ -156,7 +156,7 @@ def allow_fused_optimizers() -> None:
         args, kwargs = map_tensors(lambda x: getattr(x, "_local_tensor", x), (args, kwargs))
         operation(*args, **kwargs)
 
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
     for packet in (torch.ops.aten._fused_sgd_, torch.ops.aten._fused_adagrad_):
         for name in packet.overloads():
-            handlers = DTensor._op_dispatcher._custom_op_handlers
             handlers.setdefault(getattr(packet, name), on_local_parts)

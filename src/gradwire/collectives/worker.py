@@ -80,7 +80,7 @@ class Worker:
             raise self._fault(phase)
         self._lane.entered += 1
         handle = Handle(self._lane)
-        self._queue.put((handle, phase, task, args))
+        self._queue.put((handle, torch.is_inference_mode_enabled(), phase, task, args))
         return handle
 
     def run_here(self, phase: str, task: Callable[..., Any], *args: Any) -> Any:
@@ -117,16 +117,16 @@ class Worker:
         return RankError(f"rank {self._mesh.rank} cannot finish {phase}: {self._heartbeat.fault}.")
 
     def _serve(self) -> None:
-        with torch.inference_mode():  # Lets tasks write to tensors made in any mode.
-            while self._serve_one():
-                pass
+        while self._serve_one():  # A call for each task, so that its tensors are let go.
+            pass
 
     def _serve_one(self) -> bool:
         if (item := self._queue.get()) is None:
             return False
-        handle, phase, task, args = item
+        handle, inference, phase, task, args = item
         try:
-            value = self._execute(phase, task, args)
+            with torch.inference_mode(inference), torch.no_grad():
+                value = self._execute(phase, task, args)
         except Exception as error:
             handle.finish(None, error)
         else:

@@ -55,7 +55,8 @@ def _blocks(module: nn.Module, total: int) -> Iterator[nn.Module]:
         if size < _LEAST_ELEMENTS:
             continue
         listed = isinstance(module, nn.ModuleList | nn.Sequential) and _callable(child)
-        if listed and size <= total // 2:
+        one_of_a_kind = sum(type(each) is type(child) for each in module.children()) == 1
+        if listed and not (one_of_a_kind and size > total // 2):
             yield child
         else:
             yield from list(_blocks(child, total)) or ([child] if listed else [])

@@ -1,6 +1,6 @@
 """Times the CPU codecs on one thread, beside a memory copy of the same tensor.
 
-    python benchmarks/kernels.py [--megabytes 24] [--dtype float32] [--block 128] [--bits 4 8]
+    python benchmarks/codec_speed.py [--megabytes 24] [--dtype float32] [--block 128] [--bits 4 8]
 
 Speeds are GB/s of uncompressed values, as medians. In brackets: the speed relative to a copy, whose
 repeats alternate with the kernel's. "reduce" sums the values and one peer's packet, divides by
