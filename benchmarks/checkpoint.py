@@ -106,7 +106,6 @@ def main() -> None:
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.inside:
-        del sys.path[0]  # transformers would take kernels.py here for a package that it can use.
         for verb in args.verbs:
             measure(args, verb)
         return

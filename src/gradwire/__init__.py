@@ -12,15 +12,19 @@ from gradwire.parallel.replicate import replicate
 from gradwire.parallel.shard import shard
 from gradwire.parallel.stats import stats
 from gradwire.parallel.unwrap import full_state_dict, unwrapped
+from gradwire.training.accumulate import accumulate
 from gradwire.training.checkpoint import load, save
 from gradwire.training.clip import clip_grad_norm
+from gradwire.training.ema import EMA
 from gradwire.training.sampler import Sampler
 
 __all__ = [
+    "EMA",
     "Compression",
     "Sampler",
     "ShardedClassifier",
     "World",
+    "accumulate",
     "all_reduce",
     "attach",
     "clip_grad_norm",

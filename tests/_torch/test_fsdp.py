@@ -12,6 +12,8 @@ def test_modules():
     assert modules.map_tensors(lambda each: each, tree) is tree
     assert modules.is_view(x[:1]) and not modules.is_view(x)
     assert modules.initialiser(nn.MultiheadAttention(2, 1)) and not modules.initialiser(nn.ReLU())
+    modules.lerp_each([x], [torch.zeros(2)], 0.25)
+    assert x.tolist() == [0.75, 0.75]
     assert issubclass(nn.BatchNorm3d, modules.BatchNorm)
     assert not issubclass(nn.InstanceNorm1d, modules.BatchNorm)
 

@@ -313,6 +313,8 @@ def check_changes_after_wrapping():
     inner[0].requires_grad_(True)
     with pytest.raises(RuntimeError, match=r"0\.weight was unfrozen"):
         backward(model)
+    with pytest.raises(RuntimeError, match=r"0\.weight was unfrozen"):
+        model.forward(batch(0))
     model = gw.replicate(model.module)
     for step in range(3):
         assert_same_on_all_ranks(flat(backward(model, step)))

@@ -189,6 +189,7 @@ def check_precision(verb):
     with torch.autocast("cpu", torch.bfloat16):
         want = plain(batch(0))
     assert_same(model(batch(0)), want.float())
+    assert_same(torch.compile(model, backend="eager")(batch(0)), want.float())
     with pytest.raises(ValueError, match="Use None, 'bf16' or 'fp16'"):
         verb(mlp(), precision="fp8")
     with pytest.raises(ValueError, match=r"model\.float"):

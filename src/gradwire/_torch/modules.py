@@ -26,3 +26,9 @@ def is_view(tensor: torch.Tensor) -> bool:
 def initialiser(module: nn.Module) -> Callable[[], None] | None:
     """The method by which PyTorch's own layers draw their initial values."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def lerp_each(targets: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
+    """`lerp_` for many tensors, in few launches on a GPU."""
+    if targets:
+        torch._foreach_lerp_(targets, ends, weight)

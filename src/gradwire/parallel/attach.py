@@ -18,6 +18,7 @@ from gradwire.parallel import layout
 from gradwire.parallel.buckets import BucketReducer
 from gradwire.parallel.classifier import check_left_alone
 from gradwire.parallel.guard import Guard
+from gradwire.parallel.override import ForwardOverride
 from gradwire.parallel.plan import Choice, describe, make_plan
 from gradwire.parallel.stats import METER, Meter
 
@@ -67,18 +68,14 @@ class Attachment:
 
     def install(self, ddp: DistributedDataParallel, just_built: bool) -> None:
         self._connect(ddp, just_built)
-        ddp.register_forward_pre_hook(self.before_forward)
+        _Checked(ddp, self)
         setattr(ddp, METER, self.meter)
 
     def meter(self) -> Meter | None:
         return None if self._reducer is None else self._reducer.meter
 
-    def before_forward(self, ddp: Any, inputs: Any) -> None:
-        if torch.is_grad_enabled():
-            self._prepare(ddp)
-
     @never_compiled
-    def _prepare(self, ddp: DistributedDataParallel) -> None:
+    def prepare(self, ddp: Any) -> None:
         if self._guard is None:
             ddp_internals.comm_hooks(ddp).clear()
             self._connect(ddp, just_built=False)
@@ -122,6 +119,19 @@ class Attachment:
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         assert self._reducer is not None
         return self._reducer.reduce(bucket)
+
+
+class _Checked(ForwardOverride):
+    """Not a forward hook, which code that calls `ddp.forward` itself would skip."""
+
+    def __init__(self, ddp: DistributedDataParallel, attachment: Attachment) -> None:
+        super().__init__(ddp)
+        self._attachment = attachment
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            self._attachment.prepare(self.module)
+        return self.__wrapped__(*args, **kwargs)
 
 
 def reduce_with_gradwire(

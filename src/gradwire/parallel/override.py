@@ -1,6 +1,7 @@
 """Changes what one module's `forward` does, and leaves its class and its state dict alone."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -17,7 +18,8 @@ class ForwardOverride:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The forward that this overrides. Under this name, `inspect.signature` finds it."""
-        return self._previous or type(self.module).forward.__get__(self.module)
+        # torch.compile would look a bound method up on the instance again, and find this one.
+        return self._previous or partial(type(self.module).forward, self.module)
 
     def remove(self) -> None:
         del self.module.forward

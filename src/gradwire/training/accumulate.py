@@ -1,0 +1,146 @@
+"""`accumulate`: the gradient of a large batch, computed in pieces and reduced once."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import pairwise
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradwire._torch.modules import map_tensors
+from gradwire.collectives.communicator import communicator
+from gradwire.collectives.signature import Signature
+from gradwire.parallel.unwrap import shardings
+from gradwire.training import pieces
+from gradwire.training.stragglers import Stragglers
+
+_PHASE = "accumulate"
+
+
+class _Ranks:
+    """The ranks over which a model's gradients are averaged: for a bare model, this one alone."""
+
+    def __init__(self, replicas: list[DistributedDataParallel], sharded: bool) -> None:
+        group = replicas[0].process_group if replicas else None
+        self._comm = communicator(group) if replicas or sharded else None
+        self.size = self._comm.size if self._comm else 1
+        self.rank = self._comm.rank if self._comm else 0
+
+    def checking(self) -> Any:
+        return self._comm.checking(_PHASE) if self._comm else nullcontext()
+
+    def sum(self, topic: str, numbers: list[float], **details: object) -> list[float]:
+        if self._comm is None:
+            return numbers
+        values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        signature = Signature(_PHASE, {"topic": topic, "values": len(numbers), **details})
+        return self._comm.run(self._comm.all_reduce, signature, values, (), 1).tolist()
+
+
+def accumulate(
+    model: nn.Module,
+    batch: Any,
+    loss_fn: Callable[[Any, Any], torch.Tensor],
+    *,
+    max_batch_size: int,
+    weight: Callable[[Any], float | torch.Tensor] | None = None,
+    scaler: Any = None,
+    reduce_each_piece: bool = False,
+) -> torch.Tensor:
+    """Adds to the model's gradients those of the mean loss over the batches of all ranks.
+
+    Returns that loss. Every rank calls this, with a batch of any size.
+
+    Args:
+        loss_fn: `loss_fn(model, piece)` gives the mean loss of one piece of the batch.
+        max_batch_size: the most samples in a piece.
+        weight: `weight(piece)` counts what that mean is over, such as tokens; by default samples.
+        scaler: a `GradScaler` that scales each piece's loss.
+        reduce_each_piece: sends more, but a sharded model then never holds its whole gradient.
+    """
+    replicas = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
+    sharded = shardings(model)
+    ranks = _Ranks(replicas, bool(sharded))
+    with ranks.checking():
+        limit = _check_limit(max_batch_size)
+        size = pieces.batch_size(batch)
+    # Forward may hold collectives, so every rank runs as many pieces as the one with the most.
+    own = [-(-size // limit) * (rank == ranks.rank) for rank in range(ranks.size)]
+    count = int(max(ranks.sum("pieces", list(own), reduce_each_piece=reduce_each_piece)))
+    with ranks.checking():
+        spans = list(pairwise(_edges(size, limit, count)))
+        parts = [pieces.take(batch, *span) for span in spans]
+        weights = [
+            _weigh(weight, part, stop - start)
+            for part, (start, stop) in zip(parts, spans, strict=True)
+        ]
+    (total,) = ranks.sum("weights", [sum(weights)])
+    if not total:
+        raise ValueError("The batches of all ranks together have weight 0, so there is no mean.")
+
+    reducers: list[Any] = [*replicas, *sharded]
+    losses, stragglers = [], Stragglers(replicas)
+    for index, (part, share) in enumerate(zip(parts, weights, strict=True)):
+        with ExitStack() as stack:
+            if reduce_each_piece or index == count - 1:
+                stack.enter_context(stragglers.awaited())
+            else:
+                for each in reducers:
+                    stack.enter_context(each.no_sync())
+            if not share:
+                stack.enter_context(_no_gradient_from_outputs(model))
+            loss = _check_loss(loss_fn(model, part))
+            # The reduction divides by the number of ranks.
+            weighted = loss.to(torch.promote_types(loss.dtype, torch.float32))
+            weighted = weighted * (share * ranks.size / total)
+            (weighted if scaler is None else scaler.scale(weighted)).backward()
+        if share:
+            losses.append(loss.detach().double() * (share / total))
+
+    mean, *used = ranks.sum("loss", [float(sum(losses)), *stragglers.used_here()])
+    stragglers.forget_unused(used)
+    return torch.tensor(mean, dtype=weighted.dtype, device=loss.device)
+
+
+def _check_limit(limit: object) -> int:
+    if isinstance(limit, bool) or not isinstance(limit, Integral) or int(limit) < 1:
+        raise ValueError(f"max_batch_size={limit!r} is not accepted. Use an integer from 1 up.")
+    return int(limit)
+
+
+def _edges(size: int, limit: int, count: int) -> list[int]:
+    """Full pieces if this rank has enough samples for `count` of them, and otherwise even ones."""
+    if -(-size // limit) == count:
+        return [*range(0, size, limit), size]
+    return [-(-size * index // count) for index in range(count + 1)]
+
+
+def _weigh(weight: Callable[[Any], Any] | None, part: Any, samples: int) -> float:
+    share = float(weight(part) if weight is not None and samples else samples)
+    if not 0 <= share < math.inf:
+        raise ValueError(f"weight(piece) gave {share}. It must count samples or tokens, from 0 up.")
+    return share
+
+
+def _check_loss(loss: object) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        got = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        raise TypeError(f"loss_fn must return the piece's mean loss, a scalar tensor, not {got}.")
+    return loss.reshape(())
+
+
+@contextmanager
+def _no_gradient_from_outputs(model: nn.Module) -> Iterator[None]:
+    """The mean of nothing is 0/0, and its gradient would stay NaN after a factor of 0."""
+
+    def silence(output: torch.Tensor) -> torch.Tensor:
+        if output.grad_fn is not None:
+            output.register_hook(lambda grad: None if grad is None else torch.zeros_like(grad))
+        return output
+
+    with model.register_forward_hook(lambda _, inputs, output: map_tensors(silence, output)):
+        yield

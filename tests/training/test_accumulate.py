@@ -1,0 +1,177 @@
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+
+import gradwire as gw
+from gradwire.testing import assert_same
+from gradwire.training import pieces
+from tests.models import Block, Transformer, batch, mlp, seeded, tokens
+from tests.parallel.test_shard import Faces, grads
+
+VERBS = {
+    "replicate": gw.replicate,
+    "stock": DistributedDataParallel,
+    "unused": lambda model: gw.replicate(model, find_unused_parameters=True),
+    "shard": lambda model: gw.shard(model, units=[Block] * isinstance(model, Transformer)),
+}
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass
+class Sample:
+    image: torch.Tensor
+    split: str
+
+
+def structures(rows):
+    x, texts = torch.arange(10.0).view(5, 2)[rows], list("abcde")[rows]
+    return [
+        x,
+        texts,
+        (x, x + 1, None),
+        [x, tuple(texts)],
+        {"x": x, "more": {"texts": texts, "step": 3, "scale": torch.tensor(2.0)}},
+        collections.UserDict(x=x, ragged=[[1], [2, 3], [], [4], [5]][rows]),
+        Pair(x, np.arange(5)[rows]),
+        Sample(x, "train"),
+    ]
+
+
+@pytest.mark.parametrize("index", range(8))
+def test_each_structure_is_split_along_the_batch(index):
+    whole, want = structures(slice(None))[index], structures(slice(1, 3))[index]
+    got = pieces.take(whole, 1, 3)
+    assert pieces.batch_size(whole) == 5 and type(got) is type(want)
+    assert_same(*((vars(each) if isinstance(each, Sample) else each) for each in (got, want)))
+
+
+def squared(model, piece):
+    return model(piece).square().mean()
+
+
+def test_a_bare_model():
+    model, reference, x, sizes = mlp(), mlp(), batch(0, shape=(50, 40)), []
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+    loss = gw.accumulate(model, x, squared, max_batch_size=32, scaler=scaler)
+    (8 * (want := squared(reference, x))).backward()
+    torch.testing.assert_close([loss, grads(model)], [want, grads(reference)])
+    assert sizes == [32, 18]
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (batch(0), {"max_batch_size": 0}, "integer from 1"),
+        ({"x": batch(0), "mask": torch.ones(3)}, {}, r"\['x'\] has 8, batch\['mask'\] has 3"),
+        (None, {}, "nothing to split"),
+        (batch(0)[:0], {}, "weight 0"),
+        (batch(0), {"weight": lambda piece: -1}, "from 0 up"),
+        (batch(0), {"loss_fn": lambda model, piece: model(piece)}, r"not shape \[4, 3\]"),
+    ],
+)
+def test_mistakes(data, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        gw.accumulate(mlp(), data, **{"loss_fn": squared, "max_batch_size": 4, **options})
+
+
+def masked_loss(model, piece):
+    losses = functional.cross_entropy(model(piece["ids"]).mT, piece["ids"], reduction="none")
+    return (losses * piece["mask"]).sum() / piece["mask"].sum()
+
+
+def text(rank, rows):
+    mask = tokens(rank, 1, (rows, 6), 2)
+    mask[:4] *= rank  # Rank 0's first piece has no tokens at all.
+    return {"ids": tokens(rank, 0, (rows, 6)), "mask": mask}
+
+
+def check_tokens(verb, each_piece):
+    batches = [text(rank, rows) for rank, rows in enumerate([11, 5, 1])]
+    model, reference = VERBS[verb](seeded(Transformer)), seeded(Transformer)
+    joined = {key: torch.cat([each[key] for each in batches]) for key in batches[0]}
+    (want := masked_loss(reference, joined)).backward()
+    for _ in range(2):
+        model.zero_grad()
+        loss = gw.accumulate(
+            model,
+            batches[dist.get_rank()],
+            masked_loss,
+            max_batch_size=4,
+            weight=lambda piece: piece["mask"].sum(),
+            reduce_each_piece=each_piece,
+        )
+        torch.testing.assert_close([loss, grads(model)], [want, grads(reference)])
+    assert verb == "stock" or gw.stats(model).steps == (6 if each_piece else 2)
+
+
+@pytest.mark.parametrize(
+    ("verb", "each_piece"),
+    [*((verb, False) for verb in VERBS), ("shard", True), ("replicate", True)],
+)
+def test_ranks_with_different_numbers_of_tokens_and_pieces(ranks, verb, each_piece):
+    ranks(3).run(check_tokens, verb, each_piece)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.early, self.never = mlp(), nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def forward(self, x, marked):
+        y = self.trunk(x)
+        return y + self.early(y) * marked[:, None] if marked.any() else y
+
+
+def check_branch(verb):
+    def loss_fn(model, piece):
+        return model(*piece).square().mean()
+
+    batches = [(batch(rank), torch.arange(8) < rank) for rank in range(2)]
+    model, reference = VERBS[verb](seeded(Branching)), seeded(Branching)
+    loss_fn(reference, [torch.cat(column) for column in zip(*batches, strict=True)]).backward()
+    for _ in range(3):
+        model.zero_grad()
+        gw.accumulate(model, batches[dist.get_rank()], loss_fn, max_batch_size=3)
+        torch.testing.assert_close(grads(model), grads(reference))
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_a_branch_that_only_an_early_piece_of_one_rank_uses(ranks, verb):
+    ranks(2).run(check_branch, verb)
+
+
+def check_collectives_in_forward(verb):
+    rank = dist.get_rank()
+    rows = [7, 0, 2][rank]
+    data = batch(rank, shape=(rows, 40)), tokens(rank, shape=(rows,), vocabulary=11)
+    model = VERBS[verb](Faces())
+    (want := model(*data)).backward()
+    wanted = [grad.clone() for grad in grads(model)]
+    model.zero_grad()
+    loss = gw.accumulate(model, data, lambda model, piece: model(*piece), max_batch_size=3)
+    torch.testing.assert_close([loss, grads(model)], [want, wanted])
+
+
+@pytest.mark.parametrize("verb", ["replicate", "shard"])
+def test_a_sharded_classifier_and_an_empty_batch(ranks, verb):
+    ranks(3).run(check_collectives_in_forward, verb)
+
+
+def check_errors_reach_all_ranks():
+    model = gw.replicate(mlp())
+    with pytest.raises(ValueError, match="max_batch_size=0"):
+        gw.accumulate(model, batch(0), squared, max_batch_size=dist.get_rank())
+    with pytest.raises(RuntimeError, match="not averaged"):
+        gw.accumulate(model, batch(0), lambda m, x: squared(m.module, x), max_batch_size=4)
+
+
+def test_errors_reach_all_ranks(ranks):
+    ranks(2).run(check_errors_reach_all_ranks)
