@@ -10,9 +10,12 @@ FULL_INSTALLED := .venv-full/.installed
 FULL_TESTS := $(patsubst %,tests/integrations/test_%.py,accelerate transformers lightning) \
 	$(patsubst %,tests/examples/test_%.py,convnext finetune_gpt2 cascade) \
 	$(patsubst %,tests/parallel/test_%.py,layout batch_norm replicate shard) \
+	$(patsubst %,tests/codecs/test_triton_%.py,choice interpreted compiled) \
 	tests/_torch tests/training/checkpoint/test_resume.py
 
-.PHONY: demo test test-slow test-full checkstyle install
+COUNT_GPUS := $(FULL_BIN)/python -c "import torch; print(torch.cuda.device_count())"
+
+.PHONY: demo test test-slow test-full test-gpu bench-gpu need-gpu checkstyle install
 
 demo: $(INSTALLED)
 	$(BIN)/gradwire demo
@@ -25,6 +28,18 @@ test-slow: $(INSTALLED)
 
 test-full: $(FULL_INSTALLED)
 	$(FULL_BIN)/pytest $(FULL_TESTS) -k "not inductor"
+
+test-gpu: need-gpu
+	$(FULL_BIN)/pytest tests/gpu
+
+bench-gpu: need-gpu
+	$(FULL_BIN)/python benchmarks/gpu_codec_speed.py
+	$(FULL_BIN)/python benchmarks/gpu_step.py
+	gpus=$$($(COUNT_GPUS)); if [ $$gpus -gt 1 ]; then $(FULL_BIN)/gradwire bench --ranks $$gpus; fi
+
+need-gpu: $(FULL_INSTALLED)
+	@$(FULL_BIN)/python -c "import sys, torch; torch.cuda.is_available() or \
+		sys.exit('This target needs a CUDA GPU, and PyTorch finds none.')"
 
 checkstyle: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Tensors to bytes and back, with no idea of ranks. Importing this does not import Numba."""
+"""Tensors to bytes and back, with no idea of ranks. Imports neither Numba nor Triton."""
 
 from gradwire.codecs.format import COMPRESSIBLE, EXACT, Format, Run
 from gradwire.codecs.kernels import Kernels, kernels_for

@@ -1,5 +1,6 @@
 """The operations that every implementation of the codecs offers, and the choice among them."""
 
+import warnings
 from functools import cache
 from typing import Protocol
 
@@ -50,8 +51,24 @@ def kernels_for(device: torch.device | str) -> Kernels:
 
 @cache
 def _kernels(device_type: str) -> Kernels:
+    if device_type == "cuda":
+        return _cuda_kernels()
     if device_type != "cpu":
         return ReferenceKernels()
     from gradwire.codecs.cpu import CpuKernels  # Numba loads here, and not before
 
     return CpuKernels()
+
+
+def _cuda_kernels() -> Kernels:
+    try:
+        from gradwire.codecs.cuda import TritonKernels  # Triton loads here, and not before
+    except ImportError as error:
+        warnings.warn(
+            f"gradwire cannot load its Triton kernels ({error}). CUDA tensors use the plain-torch "
+            "codecs, which give the same bytes but are much slower. Install the Triton version "
+            "that your PyTorch requires.",
+            stacklevel=4,
+        )
+        return ReferenceKernels()
+    return TritonKernels()

@@ -1,0 +1,130 @@
+"""The formulas of docs/wire-format.md in Triton. Nothing here touches memory.
+
+`BITS` is a format as in `Layout.table`, and `DTYPE` is one of the constants below. Codes and header
+words are int32. The bits match the reference only if compiled with `enable_fp_fusion=False`.
+"""
+
+import triton
+import triton.language as tl
+
+from gradwire.codecs.layout import BF16_BITS, EXACT_BITS, FP16_BITS
+
+EXACT = tl.constexpr(EXACT_BITS)
+
+# A 16-bit dtype has the number of the format whose codes are of that dtype.
+FP32 = tl.constexpr(32)
+FP16 = tl.constexpr(FP16_BITS)
+BF16 = tl.constexpr(BF16_BITS)
+
+ROUNDER = tl.constexpr(1.5 * 2**23)
+ROUNDER_BITS = tl.constexpr(0x4B400000)
+NAN_BITS = tl.constexpr(0x7FC00000)
+INF_BITS = tl.constexpr(0x7F800000)
+SMALLEST_SCALE_BITS = tl.constexpr(0x00800000)
+
+
+@triton.jit
+def widen(raw: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The fp32 values of the bit patterns `raw`."""
+    if DTYPE == FP16:
+        x = raw.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif DTYPE == BF16:
+        x = (raw << 16).to(tl.float32, bitcast=True)
+    else:
+        x = raw.to(tl.float32, bitcast=True)
+    return x
+
+
+@triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The bit patterns of `x` rounded to `DTYPE`, ties to even."""
+    raw = x.to(tl.int32, bitcast=True)
+    if DTYPE == FP16:
+        raw = x.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.int32)
+    elif DTYPE == BF16:  # in integers: cards before sm_80 lack bf16, and the interpreter truncates
+        raw = tl.where(x == x, raw, NAN_BITS)
+        raw = ((raw + 0x7FFF + ((raw >> 16) & 1)) >> 16) & 0xFFFF
+    return raw
+
+
+@triton.jit
+def bounds(x: tl.tensor, mask: "tl.tensor | None") -> tl.tuple:
+    """The lowest and highest of each row. A NaN counts as inf, because min and max skip NaN."""
+    inf = tl.full((), INF_BITS, tl.int32).to(tl.float32, bitcast=True)
+    low = tl.where(x == x, x, inf)
+    high = low
+    if mask is not None:
+        low = tl.where(mask, low, inf)
+        high = tl.where(mask, high, -inf)
+    return tl.min(low, 1, keep_dims=True), tl.max(high, 1, keep_dims=True)
+
+
+@triton.jit
+def make_header(
+    low: tl.tensor, high: tl.tensor, BITS: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tuple:
+    """A block's two header words. The 16-bit formats have one, which is returned twice."""
+    peak = tl.maximum(tl.abs(low), tl.abs(high)).to(tl.int32, bitcast=True)
+    if DTYPE == FP16:
+        finite = peak < 0x477FF000  # the least fp32 that rounds to inf
+    elif DTYPE == BF16:
+        finite = peak < 0x7F7F8000
+    else:
+        finite = peak < INF_BITS
+    if BITS > 0:
+        top = tl.full(low.shape, (1 << BITS) - 1, tl.float32)
+        offset = tl.where(low > 0, low, tl.where(high < 0, high, 0.0))
+        span = high - low
+        overflows = span.to(tl.int32, bitcast=True) == INF_BITS
+        scale = tl.div_rn(tl.where(overflows, high, span), top)
+        scale = tl.where(overflows, scale - tl.div_rn(low, top), scale)
+        step = (tl.maximum(scale.to(tl.int32, bitcast=True), SMALLEST_SCALE_BITS) + 0xFF) & -256
+        zero = (offset - low) * _inverse(step) + ROUNDER
+        first = tl.where(finite, step | (zero.to(tl.int32, bitcast=True) & 0xFF), 0)
+        second = tl.where(finite, offset.to(tl.int32, bitcast=True), NAN_BITS)
+    else:
+        first = tl.where(finite, peak, NAN_BITS)
+        second = first
+    return first, second
+
+
+@triton.jit
+def to_codes(x: tl.tensor, header: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
+    first, second = header
+    if BITS > 0:
+        top: tl.constexpr = (1 << BITS) - 1
+        zero = ((first & 0xFF) | ROUNDER_BITS).to(tl.float32, bitcast=True)
+        rounded = (x - second.to(tl.float32, bitcast=True)) * _inverse(first & -256) + zero
+        codes = tl.minimum(rounded.to(tl.int32, bitcast=True) - ROUNDER_BITS, top)
+        codes = tl.where(second == NAN_BITS, top, codes)
+    else:
+        x, peak = tl.broadcast(x, first.to(tl.float32, bitcast=True))
+        codes = tl.where(peak > 0, narrow(tl.div_rn(x, peak), BITS), 0)
+    return codes
+
+
+@triton.jit
+def from_codes(
+    codes: tl.tensor, header: tl.tuple, BITS: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """The fp32 values of lossy codes."""
+    first, second = header
+    if BITS > 0:
+        # The same as float(code - zero), without the card's slow conversion.
+        zero = ((first & 0xFF) | ROUNDER_BITS).to(tl.float32, bitcast=True)
+        steps = (codes | ROUNDER_BITS).to(tl.float32, bitcast=True) - zero
+        x = steps * (first & -256).to(tl.float32, bitcast=True)
+        x += second.to(tl.float32, bitcast=True)
+        largest: tl.constexpr = (
+            0x477FE000 if DTYPE == FP16 else 0x7F7F0000 if DTYPE == BF16 else 0x7F7FFFFF
+        )
+        limit = tl.full((), largest, tl.int32).to(tl.float32, bitcast=True)
+        x = tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))  # keeps NaN
+    else:
+        x = widen(codes, BITS) * first.to(tl.float32, bitcast=True)
+    return x
+
+
+@triton.jit
+def _inverse(step: tl.tensor) -> tl.tensor:
+    return tl.div_rn(tl.full(step.shape, 1, tl.float32), step.to(tl.float32, bitcast=True))

@@ -1,0 +1,69 @@
+"""Cuts a layout into tiles, each the work of one program instance.
+
+A tile is whole blocks and, unless it ends its run, a multiple of 32 values. Its codes are then
+whole 32-bit words at any width, so no two instances write to the same word.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gradwire.codecs.layout import EXACT_BITS, GROUP, Layout
+
+TILE = 2048
+"""The values in a *full* tile, which an instance keeps in registers."""
+
+STEP = 512
+"""Any other tile is walked this many values at a time."""
+
+VECTOR = 8
+"""Full tiles that start at a multiple of this many values can use 16-byte loads and stores."""
+
+COLUMNS = ("start", "count", "block", "headers", "codes", "variant")
+"""A row of `Tiles.table`. `headers` and `codes` count 32-bit words from the start of a packet.
+`variant` is twice the index of the tile's format, plus 1 if the tile is full."""
+
+
+class Tiles(NamedTuple):
+    """What the program needs to know of a layout. All but `table` is compiled into it."""
+
+    table: np.ndarray
+    bits: tuple[int, ...]
+    """For each format, its `bits` as in `Layout.table`."""
+    blocks: tuple[int, ...]
+    """For each format, its block size rounded up to a power of two, at most `TILE`."""
+    aligned: bool
+    """Whether every full tile starts at a multiple of `VECTOR`."""
+
+
+def cut(layout: Layout) -> Tiles:
+    """The tiles of a layout that is not empty."""
+    runs = [(run, row) for (run, _), row in zip(layout.spans(), layout.table.tolist(), strict=True)]
+    keys = [_key(row[2], run.format.block) for run, row in runs]
+    formats = sorted(set(keys))
+    parts, aligned = [], True
+    for (run, (start, count, _, block, _, at, codes, _)), key in zip(runs, keys, strict=True):
+        unit = math.lcm(block, GROUP)
+        size = min(max(TILE // unit, 1) * unit, count)
+        first = np.arange(0, count, size, dtype=np.int64)
+        counts = np.minimum(count - first, size)
+        full = (counts == TILE) & (block == key[1])
+        aligned &= start % VECTOR == 0 or not full.any()
+        header_words = run.format.header_nbytes(1) // 4
+        group_words = run.format.code_nbytes(GROUP, layout.dtype) // 4
+        columns = (
+            start + first,
+            counts,
+            np.full_like(first, block),
+            at // 4 + first // block * header_words,
+            codes // 4 + first // GROUP * group_words,
+            2 * formats.index(key) + full,
+        )
+        parts.append(np.stack(columns, axis=1))
+    bits, blocks = zip(*formats, strict=True)
+    return Tiles(np.concatenate(parts), bits, blocks, aligned)
+
+
+def _key(bits: int, block: int) -> tuple[int, int]:
+    return bits, TILE if bits == EXACT_BITS else min(1 << (block - 1).bit_length(), TILE)

@@ -1,0 +1,96 @@
+"""The Triton program compiled for real cards, which needs no card, and what its PTX shows."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+from gradwire.codecs import COMPRESSIBLE, EXACT, Format, Layout, Run
+from tests.codecs.helpers import blank
+
+triton = pytest.importorskip("triton", reason="Triton is not installed")
+
+OPS = ("ENCODE", "DECODE", "DECODE_ADD", "REDUCE", "REDUCE_ENCODE")
+
+
+def compiled(op, dtype, formats, arch, start=0):
+    """What a call would launch on a card of `arch`: the driver is a mock, and the rest is real."""
+    from triton.backends.compiler import GPUTarget
+
+    from gradwire.codecs.cuda import TritonKernels
+    from gradwire.codecs.cuda.program import program
+
+    driver, built, run = mock.Mock(), [], program.run
+    driver.active.get_current_device.return_value = f"sm_{arch}"  # only the key of a cache
+    driver.active.get_current_target.return_value = GPUTarget("cuda", arch, 32)
+
+    def build(*arguments, **options):
+        built.append(run(*arguments, **options | {"warmup": True}))
+
+    layout = Layout(tuple(Run(start, 5000, format) for format in formats), dtype)
+    kernels, values, packet = TritonKernels("cpu"), torch.empty(6000, dtype=dtype), blank(layout)
+    calls = {
+        "ENCODE": lambda: kernels.encode(values, layout, packet),
+        "DECODE": lambda: kernels.decode(packet, layout, values),
+        "DECODE_ADD": lambda: kernels.decode_add(packet, layout, values.float()),
+        "REDUCE": lambda: kernels.reduce(packet[None], 1, values, layout, 2, None),
+        "REDUCE_ENCODE": lambda: kernels.reduce(packet[None], 1, values, layout, 2, packet),
+    }
+    with mock.patch("triton.runtime.jit.driver", driver), mock.patch.object(program, "run", build):
+        calls[op]()
+    (kernel,) = built
+    return kernel
+
+
+def instructions(kernel):
+    return set(re.findall(r"^\s*(?:@!?%p\d+\s+)?([a-z][\w.:]+)\s", kernel.asm["ptx"], re.MULTILINE))
+
+
+def assert_ieee(kernel):
+    """Each fp32 operation rounds by itself to nearest: `.rn` also forbids ptxas to fuse it."""
+    found = instructions(kernel)
+    assert kernel.asm["cubin"] and any(name.startswith("st.global") for name in found)
+    assert not [name for name in found if re.search(r"approx|\.full|\.ftz|^fma|^mad.*\.f", name)]
+    for name in found:
+        if re.match(r"(add|sub|mul|div|rcp)\..*f32|cvt\..*f16(x2)?\.f32", name):
+            assert ".rn." in name
+
+
+@pytest.mark.parametrize("arch", [70, 80, 90])
+@pytest.mark.parametrize("op", OPS)
+def test_the_default_format_compiles_to_ieee_arithmetic(op, arch):
+    dtype = COMPRESSIBLE[(OPS.index(op) + arch // 10) % 3]
+    kernel = compiled(op, dtype, [Format(4), EXACT], arch)
+    assert f".target sm_{arch}" in kernel.asm["ptx"]
+    assert_ieee(kernel)
+    if op not in ("DECODE", "DECODE_ADD"):
+        assert "div.rn.f32" in instructions(kernel)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "arch"),
+    [
+        (Format(2, 1), torch.float16, 70),
+        (Format(3, 100), torch.bfloat16, 80),
+        (Format(7, 10**12), torch.float32, 90),
+        (Format("bf16"), torch.float16, 70),
+        (Format("fp16", 32), torch.bfloat16, 90),
+    ],
+    ids=str,
+)
+def test_other_formats_compile_to_ieee_arithmetic(format, dtype, arch):
+    assert_ieee(compiled("REDUCE_ENCODE", dtype, [format], arch, start=1))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("op", "access"), [("ENCODE", "ld"), ("DECODE", "st")])
+def test_aligned_values_move_16_bytes_at_a_time(op, access, bits):
+    assert f"{access}.global.v4.b32" in instructions(
+        compiled(op, torch.float32, [Format(bits)], 90)
+    )
+
+
+def test_unaligned_values_do_not():
+    kernel = compiled("ENCODE", torch.float32, [Format(4)], 90, start=1)
+    assert not [name for name in instructions(kernel) if ".global.v" in name]

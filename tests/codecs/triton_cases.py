@@ -1,0 +1,112 @@
+"""Comparisons of the Triton kernels with the reference, for the interpreter and for a card."""
+
+import random
+
+import torch
+
+from gradwire.codecs import COMPRESSIBLE, EXACT, Format, Kernels, Layout, Run
+from gradwire.codecs.reference import ReferenceKernels
+from tests.codecs.helpers import LOSSY, assert_same_bits, blank, normal
+from tests.codecs.test_cpu import awkward_values
+
+SHAPES = ((1, 70), (2, 7), (7, 600), (31, 33), (33, 1100), (100, 901), (700, 1401), (10**12, 1027))
+"""Blocks and counts that make ragged tiles."""
+
+
+def compare(
+    kernels: Kernels,
+    device: str,
+    layout: Layout,
+    ranks: list[torch.Tensor],
+    position: int,
+    divisor: int,
+) -> None:
+    """Every operation gives the bits of the reference on the CPU, and touches nothing else."""
+    reference, own, peers = ReferenceKernels(), ranks[-1], len(ranks) - 1
+    packets = blank(layout, 44).repeat(peers + 1, 1)
+    for values, packet in zip(ranks, packets, strict=True):
+        reference.encode(values, layout, packet[4:])
+
+    results = []
+    for each, where in ((kernels, device), (reference, "cpu")):
+        packet, out = (blank(layout, 44).to(where) for _ in range(2))
+        source, decoded, kept, sent = (own.to(where, copy=True) for _ in range(4))
+        total, received = normal(len(own)).to(where), packets.to(where)[:, 4:]
+        each.encode(source, layout, packet[4:])
+        each.decode(received[0], layout, decoded)
+        each.decode_add(received[0], layout, total)
+        each.reduce(received[:-1], position, kept, layout, divisor, None)
+        each.reduce(received[:-1], position, sent, layout, divisor, out[4:])
+        out = out.cpu()
+        for run, span in layout.spans():
+            if run.format.bits is None:  # the payload of a NaN in a sum is free
+                exact = out[4:][span].view(layout.dtype)
+                exact[exact.isnan()] = torch.nan
+        results.append([one.cpu() for one in (packet, source, decoded, total, kept, sent, out)])
+    names = ("encode", "source", "decode", "decode_add", "reduce", "reduce's copy", "out")
+    for name, actual, expected in zip(names, *results, strict=True):
+        assert_same_bits(actual, expected, (name, layout))
+
+
+def compare_runs(
+    kernels: Kernels, device: str, shapes: list[tuple[int, Format]], dtype: torch.dtype, seed: int
+) -> None:
+    """Runs of these counts and formats, shuffled. An odd seed adds odd gaps, inf and NaN."""
+    rng, runs, end = random.Random(f"{shapes} {dtype} {seed}"), [], 0
+    for count, format in shapes:
+        runs.append(Run(end + (rng.randrange(4) if seed % 2 else -end % 8), count, format))
+        end = runs[-1].start + count
+    rng.shuffle(runs)
+    ranks = [awkward_values(rng, end + 40, dtype, seed % 2 == 1) for _ in range(seed % 3 + 1)]
+    position, divisor = rng.randrange(len(ranks)), rng.choice([1, 2, 3, 7])
+    compare(kernels, device, Layout(tuple(runs), dtype), ranks, position, divisor)
+
+
+def one_format(kernels: Kernels, device: str, bits: object, dtype: torch.dtype) -> None:
+    """A full tile and a ragged end at the default block, beside a run with an awkward one."""
+    seed = (None, *LOSSY).index(bits) + 10 * COMPRESSIBLE.index(dtype)
+    block, count = SHAPES[seed % len(SHAPES)]
+    shapes = [(2048 + 131, Format(bits)), (count, Format(bits, block))]
+    compare_runs(kernels, device, shapes, dtype, seed)
+
+
+def one_block(kernels: Kernels, device: str, bits: object, block: int, count: int) -> None:
+    compare_runs(kernels, device, [(count, Format(bits, block))], torch.float32, 1)
+
+
+def mixed_runs(kernels: Kernels, device: str, dtype: torch.dtype) -> None:
+    shapes = [(4096, Format(4)), (3, EXACT), (0, Format(2)), (1, Format(4)), (129, Format("bf16"))]
+    compare_runs(kernels, device, [*shapes, (2048, Format(8)), (5, EXACT)], dtype, 5)
+
+
+def edge_values(kernels: Kernels, device: str, bits: object, dtype: torch.dtype) -> None:
+    """A block for each pair of extremes, once in a full tile and once in a ragged one."""
+    info = torch.finfo(dtype)
+    edges = [0.0, -0.0, 1.0, info.max, info.min, info.max / 200, info.tiny, -info.tiny * info.eps]
+    edges += [torch.inf, -torch.inf, torch.nan]
+    pairs = torch.cartesian_prod(*[torch.tensor(edges, dtype=torch.float64)] * 2)
+    values = torch.cat([pairs, pairs * 0.3], dim=1).flatten().to(dtype)
+    own = torch.cat([values.repeat(5)[:2048], values])
+    layout = Layout((Run(0, len(own), Format(bits, 4)),), dtype)
+    compare(kernels, device, layout, [own, own], 0, 3)
+    compare(kernels, device, layout, [own.roll(44), own], 1, 1)
+
+
+CASES = [
+    *((one_format, bits, dtype) for bits in (None, *LOSSY) for dtype in COMPRESSIBLE),
+    *((mixed_runs, dtype) for dtype in COMPRESSIBLE),
+    *((edge_values, bits, dtype) for bits in (None, 3, 8, "fp16") for dtype in COMPRESSIBLE),
+    (one_block, 3, 1, 2049),
+    (one_block, 5, 7, 2100),  # blocks share bytes, on both sides of a tile's end
+    (one_block, 7, 65, 2200),  # a tile larger than a full one
+    (one_block, 4, 32, 4096),
+    (one_block, 6, 1024, 3073),
+    (one_block, 8, 2048, 2049),
+    (one_block, 2, 2500, 2600),
+    (one_block, 4, 10**12, 2048),
+    (one_block, "bf16", 100, 2048),
+]
+
+
+def case_id(case: tuple) -> str:
+    return "-".join(map(str, (case[0].__name__, *case[1:]))).replace("torch.", "")
