@@ -32,8 +32,16 @@ class EMA:
         self._decay, self._warmup, self._every = float(decay), int(warmup), int(every)
         self._updates = 0
         self._applied = False
+        self._shardings = shardings(self._model)
         saved = self._model.state_dict(keep_vars=True)
-        tensors = {name: each for name, each in self._tensors().items() if name in saved}
+        named = [*self._model.named_parameters(), *self._model.named_buffers()]
+        paths = {name: name.rpartition(".") for name, _ in named if name in saved}
+        # A module may replace a tensor, so this remembers where each is, and not which it is.
+        self._places = {
+            name: (self._model.get_submodule(parent), attribute)
+            for name, (parent, _, attribute) in paths.items()
+        }
+        tensors = self._tensors()
         self._keys = plain_keys(self._model, tensors)
         self._split = {name for name, each in tensors.items() if rows.is_split(each)}
         self._average = {
@@ -106,8 +114,9 @@ class EMA:
             local.copy_(values.detach().reshape(local.shape))
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        shardings(self._model)
-        return dict(self._model.named_parameters()) | dict(self._model.named_buffers())
+        for each in self._shardings:
+            each.reshard()
+        return {name: getattr(*place) for name, place in self._places.items()}
 
     def _heads(self) -> dict[torch.Tensor, ShardedClassifier]:
         modules = self._model.modules()
@@ -116,12 +125,13 @@ class EMA:
     def _pairs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         tensors, pairs = self._tensors(), []
         for name, average in self._average.items():
-            if rows.is_split(tensors[name]) != (name in self._split):
+            current, split = tensors[name], name in self._split
+            if rows.is_split(current) != split:
                 raise RuntimeError(
                     "The model is not split as it was when this EMA was made. Create the EMA after "
                     "gw.shard, and enter ema.applied() before gw.unwrapped(model), not inside it."
                 )
-            pairs.append((average, rows.local(tensors[name])))
+            pairs.append((average, rows.local(current) if split else current.detach()))
         return pairs
 
     def _check_not_applied(self, call: str) -> None:
