@@ -58,6 +58,9 @@ def all_reduce(
 
     Returns `tensor`; or, with `async_op`, a handle whose `wait()` does. If ranks disagree about
     an argument, or one rejects its own, all raise and `tensor` is unchanged.
+
+    Over NCCL the host waits only for the other ranks to make the call, and it is the current
+    stream that waits for the result. There, an exact sum follows rank order if `ordered`.
     """
     if torch.compiler.is_compiling():
         return torch.compiler.disable(all_reduce)(
@@ -67,14 +70,18 @@ def all_reduce(
     try:
         _check_tensor(tensor)
         if not (isinstance(op, str) and isinstance(compression, _POLICY)):
-            _plan.__wrapped__(tensor.shape, tensor.dtype, op, compression)
-        call = _plan(tensor.shape, tensor.dtype, op, compression)
+            _plan.__wrapped__(tensor.shape, tensor.dtype, op, compression, None)
         check_ordered(ordered)
+        nccl = bool(ordered) if comm.uses_nccl(tensor) else None
+        call = _plan(tensor.shape, tensor.dtype, op, compression, nccl)
     except (TypeError, ValueError) as error:
         comm.refuse("all_reduce", error)
         raise
+    if nccl is not None:
+        comm.run(comm.agree, call.signature)
     start: Any = comm.submit if async_op else comm.run
-    return start(_reduce, call.signature, comm, tensor, call.runs, comm.size if call.mean else 1)
+    divisor = comm.size if call.mean else 1
+    return start(_reduce, call.signature, comm, tensor, call.runs, divisor, ordered)
 
 
 _POLICY = (type(None), str, Compression)
@@ -102,7 +109,10 @@ def _check_tensor(tensor: Any) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _plan(shape: torch.Size, dtype: torch.dtype, op: str, compression: object) -> _Call:
+def _plan(
+    shape: torch.Size, dtype: torch.dtype, op: str, compression: object, nccl_ordered: bool | None
+) -> _Call:
+    """`nccl_ordered` is None for a call that does not go over NCCL."""
     name = op.strip().lower() if isinstance(op, str) else None
     if name not in ("sum", "mean"):
         raise ValueError(f"op={op!r} is not accepted. Use 'sum' or 'mean'.")
@@ -130,6 +140,8 @@ def _plan(shape: torch.Size, dtype: torch.dtype, op: str, compression: object) -
         ):
             runs = (Run(0, count, format_of(policy)),)
     details = {"shape": list(shape), "dtype": dtype, "op": name, **settings_of(policy)}
+    if nccl_ordered is not None:
+        details |= {"NCCL": "used", "ordered": nccl_ordered}
     return _Call(Signature("all_reduce", details), runs, name == "mean")
 
 
@@ -139,17 +151,19 @@ def _reduce(
     tensor: torch.Tensor,
     runs: tuple[Run, ...],
     divisor: int,
+    ordered: bool | None,
 ) -> torch.Tensor:
     if tensor.is_contiguous() and not (
         tensor.is_complex() or tensor.is_neg() or tensor.is_inference()
     ):
         values = tensor.detach() if tensor.requires_grad else tensor
-        comm.all_reduce(signature, values if values.dim() == 1 else values.view(-1), runs, divisor)
+        flat = values if values.dim() == 1 else values.view(-1)
+        comm.all_reduce(signature, flat, runs, divisor, ordered)
         return tensor
     # Ranks may differ in strides, so elements pair up in their logical order.
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
     values = torch.view_as_real(copy) if copy.is_complex() else copy
-    comm.all_reduce(signature, values.view(-1), runs, divisor)
+    comm.all_reduce(signature, values.view(-1), runs, divisor, ordered)
     with torch.inference_mode():
         tensor.detach().copy_(copy)
     return tensor

@@ -29,8 +29,8 @@ class Cell:
 
 
 @lru_cache(maxsize=512)
-def cut(runs: tuple[Run, ...], dtype: torch.dtype, owners: int) -> tuple[Cell, ...]:
-    size = max(_CELL, _LEAST_SHARE * owners)
+def cut(runs: tuple[Run, ...], dtype: torch.dtype, owners: int, grain: int = 1) -> tuple[Cell, ...]:
+    size = grain * max(_CELL, _LEAST_SHARE * owners)
     groups: list[list[Run]] = []
     for tile in (tile for run in runs for tile in _tiles(run, size)):
         if not groups or tile.start + tile.count - groups[-1][0].start > size:

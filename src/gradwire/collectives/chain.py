@@ -29,7 +29,7 @@ def pays(topology: Topology, dtype: torch.dtype) -> bool:
 
 def all_reduce(link: Link, values: torch.Tensor, divisor: int) -> None:
     width = link.topology.widest
-    step = width * _SHARE_BYTES // values.itemsize
+    step = link.grain * width * _SHARE_BYTES // values.itemsize
     link.run(
         _round(link, values[start : start + step].tensor_split(width), divisor, turn)
         for turn, start in enumerate(range(0, len(values), step))

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from gradwire.codecs import Run
-from gradwire.collectives import chain, compressed, exact, gather, negotiation, scatter, two_level
+from gradwire.collectives import compressed, exact, gather, negotiation, scatter, two_level
+from gradwire.collectives.devices import Devices
 from gradwire.collectives.greeting import Greeting
 from gradwire.collectives.link import Link
 from gradwire.collectives.signature import Signature
@@ -21,6 +22,7 @@ from gradwire.runtime import session
 from gradwire.runtime.mesh import Mesh
 from gradwire.runtime.topology import Topology
 from gradwire.runtime.verdict import Lane
+from gradwire.transport import streams
 from gradwire.transport.gloo import UNUSED_TAG, GlooTransport
 from gradwire.transport.staged import StagedTransport
 
@@ -31,10 +33,14 @@ if TYPE_CHECKING:
 class Communicator:
     """A task is a function of a signature and further arguments, given to `run` or `submit`.
 
-    It starts with `agree` or `all_reduce`, and may then use `link`.
+    It calls `agree` or the collectives below. If an argument is a GPU tensor, or a sequence of
+    them, it runs with a side stream current; over NCCL, at once and with no comparison of
+    signatures beforehand. `ordered` matters only there, since the host always sums in rank order.
     """
 
-    def __init__(self, mesh: Mesh, ranks: tuple[int, ...], key: str) -> None:
+    def __init__(self, mesh: Mesh, group: dist.ProcessGroup, purpose: str) -> None:
+        ranks = tuple(dist.get_process_group_ranks(group))
+        key = f"{group.group_name}/{ranks}/{purpose}"
         self.mesh, self.ranks = mesh, ranks
         self.rank, self.size = ranks.index(mesh.rank), len(ranks)
         tag = int(hashlib.sha256(key.encode()).hexdigest(), 16) % UNUSED_TAG
@@ -51,16 +57,25 @@ class Communicator:
         self._resources = mesh.resources.enter_context(ExitStack())
         self._greeting = Greeting(gloo, self.rank, ranks)
         self._worker = Worker(mesh, Lane(str(tag), ranks))
+        self._gpus = Devices(mesh, group, self.link, self._worker) if streams.available() else None
         # Not awaited: ranks may first use their groups in different orders.
         self._worker.submit(negotiation.PHASE, self._choose_transport)
 
     def submit(self, task: Callable[..., Any], signature: Signature, *args: Any) -> Handle:
+        if self._gpus and (handle := self._gpus.submit(task, signature, args)):
+            return handle
         return self._worker.submit(signature.phase, task, signature, *args)
 
     def run(self, task: Callable[..., Any], signature: Signature, *args: Any) -> Any:
+        if self._gpus and (handle := self._gpus.submit(task, signature, args)):
+            return handle.wait()
         if self._interruptible:
             return self._worker.run_here(signature.phase, task, signature, *args)
         return self.submit(task, signature, *args).wait()
+
+    def uses_nccl(self, tensor: torch.Tensor) -> bool:
+        """If so, a caller whose ranks may disagree runs `agree` first, as a task of its own."""
+        return self._gpus is not None and self._gpus.nccl_for(tensor) is not None
 
     def refuse(self, phase: str, error: Exception) -> None:
         """Takes this rank's turn in a call whose arguments it rejects, so that its peers raise."""
@@ -90,21 +105,30 @@ class Communicator:
             raise self._greeting.mismatch(signature)
 
     def all_reduce(
-        self, signature: Signature, values: torch.Tensor, runs: tuple[Run, ...], divisor: int
+        self,
+        signature: Signature,
+        values: torch.Tensor,
+        runs: tuple[Run, ...],
+        divisor: int,
+        ordered: bool | None = None,
     ) -> torch.Tensor:
         """Sums `values` in place and divides. `runs` cover it, or are empty for an exact sum."""
         link, host = self.link, self._host
-        if self.size == 1 or self._unusable:
+        if self._gpus and (nccl := self._gpus.nccl_for(values)):
+            nccl.all_reduce(values, runs, divisor, ordered)
+        elif self.size == 1 or self._unusable:
             self.agree(signature)
         elif runs:
             self.agree(signature)
             schedule = two_level if link.topology.two_levels else compressed
             schedule.all_reduce(link, values, runs, divisor)
-        elif host is not None and values.dtype in host.dtypes and values.is_cpu:
+        elif not values.is_cpu:
+            values.copy_(self.all_reduce(signature, values.cpu(), runs, divisor))
+        elif host is not None and values.dtype in host.dtypes:
             if not host.all_reduce(signature.digest, values, divisor):
                 raise self._greeting.mismatch(signature)
             link.traffic.sent += 2 * (self.size - 1) * values.nbytes // self.size
-        elif host is None and values.nbytes <= self._greeting.capacity and values.is_cpu:
+        elif host is None and values.nbytes <= self._greeting.capacity:
             terms = self._greeting.exchange(signature, values)
             spare = torch.empty_like(values, dtype=accumulator(values.dtype))
             sum_in_order(terms, values, divisor, spare)
@@ -116,10 +140,17 @@ class Communicator:
         return values
 
     def reduce_scatter(
-        self, signature: Signature, rows: torch.Tensor, runs: scatter.RowRuns, divisor: int
+        self,
+        signature: Signature,
+        rows: torch.Tensor,
+        runs: scatter.RowRuns,
+        divisor: int,
+        ordered: bool | None = None,
     ) -> torch.Tensor:
         """Returns row `rank % len(rows)` of the sum of all ranks' `rows`, which it overwrites."""
-        if not self.scatters_directly(rows, runs):
+        if self._gpus and (nccl := self._gpus.nccl_for(rows)):
+            nccl.reduce_scatter(rows, runs, divisor, ordered)
+        elif not scatter.is_direct(self.link, rows, runs):
             self.all_reduce(signature, rows.view(-1), scatter.joined(runs, rows.shape[1]), divisor)
         else:
             self.agree(signature)
@@ -129,21 +160,20 @@ class Communicator:
                 scatter.exact_scatter(self.link, rows, divisor)
         return rows[self.rank % len(rows)]
 
-    def scatters_directly(self, rows: torch.Tensor, runs: scatter.RowRuns) -> bool:
-        """Otherwise an all-reduce does the work: for rows that several ranks need, or because
-        it crosses between hosts once for each host and not once for each rank."""
-        topology = self.link.topology
-        by_host = topology.two_levels if runs else chain.pays(topology, rows.dtype)
-        return 1 < self.size == len(rows) and not by_host
-
     def all_gather(self, signature: Signature, pieces: Sequence[torch.Tensor]) -> None:
         """Fills `pieces[r]`, a flat tensor of any length, with what rank `r` holds there."""
-        self.agree(signature)
-        gather.all_gather(self.link, pieces)
+        if self._gpus and (nccl := self._gpus.nccl_for(pieces[0])):
+            nccl.all_gather(pieces)
+        else:
+            self.agree(signature)
+            gather.all_gather(self.link, pieces)
 
     def broadcast(self, signature: Signature, values: torch.Tensor, source: int) -> None:
-        pieces = [values if rank == source else values[:0] for rank in range(self.size)]
-        self.all_gather(signature, pieces)
+        if self._gpus and (nccl := self._gpus.nccl_for(values)):
+            nccl.broadcast(values, source)
+        else:
+            pieces = [values if rank == source else values[:0] for rank in range(self.size)]
+            self.all_gather(signature, pieces)
 
     def _share(self, signature: Signature, value: Any) -> list[Any]:
         self.agree(signature)
@@ -175,6 +205,7 @@ def communicator(group: dist.ProcessGroup | None = None, purpose: str = "user") 
 
     Each purpose has an order of its own, so that a collective which a layer makes in backward
     neither waits behind gradient buckets nor has to fall between the same two on every rank.
+    Over NCCL, all purposes of a group share one order.
     """
     current = session.current()
     found = current.cache.get((group, purpose))
@@ -187,8 +218,6 @@ def communicator(group: dist.ProcessGroup | None = None, purpose: str = "user") 
                 f"{group!r}. Ranks outside a group leave its collectives out."
             )
         else:
-            ranks = tuple(dist.get_process_group_ranks(group))
-            key = f"{group.group_name}/{ranks}/{purpose}"
-            found = Communicator(current.mesh(group), ranks, key)
+            found = Communicator(current.mesh(group), group, purpose)
         current.cache[group, purpose] = found
     return found

@@ -19,7 +19,7 @@ def all_reduce(link: Link, values: torch.Tensor, runs: tuple[Run, ...], divisor:
     members = range(link.size)
     link.run(
         reduce_cell(link, members, values[cell.start : cell.stop], cell, divisor)
-        for cell in cut(runs, values.dtype, link.size)
+        for cell in cut(runs, values.dtype, link.size, link.grain)
     )
 
 

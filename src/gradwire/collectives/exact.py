@@ -25,7 +25,7 @@ def all_reduce(link: Link, values: torch.Tensor, divisor: int) -> None:
 
 def piece_length(link: Link, dtype: torch.dtype) -> int:
     """How many elements one rank owns in one round."""
-    return max(_ROUND_BYTES // link.size, _LEAST_PIECE_BYTES) // dtype.itemsize
+    return link.grain * max(_ROUND_BYTES // link.size, _LEAST_PIECE_BYTES) // dtype.itemsize
 
 
 def _round(link: Link, values: torch.Tensor, divisor: int) -> Round:

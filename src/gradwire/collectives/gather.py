@@ -14,7 +14,7 @@ def all_gather(link: Link, pieces: Sequence[torch.Tensor]) -> None:
     """Fills `pieces[r]`, a flat tensor of any length, with what rank `r` holds there."""
 
     def rounds() -> Iterator[Round]:
-        step = _CHUNK_BYTES // pieces[0].itemsize
+        step = link.grain * _CHUNK_BYTES // pieces[0].itemsize
         for index, start in enumerate(range(0, max(map(len, pieces)), step)):
             yield spread(link, [piece[start : start + step] for piece in pieces], index)
 

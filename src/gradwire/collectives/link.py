@@ -53,6 +53,8 @@ class Link:
         self.peers = [peer for peer in range(self.size) if peer != rank]
         self.one_host = False
         """Whether shared memory reaches every peer."""
+        self.grain = 1
+        """How many times longer than on the CPU a round is."""
         self.scratch = Scratch()
         self.traffic = Traffic()
         self._near = frozenset(topology.neighbours(rank))

@@ -6,12 +6,19 @@ from itertools import zip_longest
 import torch
 
 from gradwire.codecs import Run, kernels_for
-from gradwire.collectives import exact
+from gradwire.collectives import chain, exact
 from gradwire.collectives.cells import Cell, cut
 from gradwire.collectives.link import Link, Round, Stage
 
 RowRuns = tuple[tuple[Run, ...], ...]
 """The runs of each row, counted from its start; or nothing at all, for an exact sum."""
+
+
+def is_direct(link: Link, rows: torch.Tensor, runs: RowRuns) -> bool:
+    """Otherwise an all-reduce does the work: for rows that several ranks need, or because it
+    crosses between hosts once for each host and not once for each rank."""
+    by_host = link.topology.two_levels if runs else chain.pays(link.topology, rows.dtype)
+    return 1 < link.size == len(rows) and not by_host
 
 
 def exact_scatter(link: Link, rows: torch.Tensor, divisor: int) -> None:
@@ -24,7 +31,7 @@ def exact_scatter(link: Link, rows: torch.Tensor, divisor: int) -> None:
 
 def compressed_scatter(link: Link, rows: torch.Tensor, runs: RowRuns, divisor: int) -> None:
     """A value is quantised once, and not at all by its owner."""
-    cells = zip_longest(*(cut(each, rows.dtype, 1) for each in runs))
+    cells = zip_longest(*(cut(each, rows.dtype, 1, link.grain) for each in runs))
     link.run(_round(link, rows, each, divisor) for each in cells)
 
 

@@ -24,10 +24,14 @@ def sum_in_order(
         rest = terms[1:]
     for term in rest:
         total.add_(term)
+    divide(total, divisor)
+    if total is not out:
+        out.copy_(total)
+
+
+def divide(total: torch.Tensor, divisor: int) -> None:
     if divisor & (divisor - 1) and not total.is_cpu:
         # Given a plain number, CUDA multiplies by its rounded reciprocal.
         total.div_(total.new_full((), divisor))
     elif divisor != 1:
         total.div_(divisor)
-    if total is not out:
-        out.copy_(total)

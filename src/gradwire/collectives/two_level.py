@@ -21,6 +21,7 @@ def all_reduce(link: Link, values: torch.Tensor, runs: tuple[Run, ...], divisor:
         exact.all_reduce(link, packed, divisor)
 
     lossy = tuple(run for run in runs if run.format != EXACT)
+    # Not `link.grain`: a cell has one carrier, so long cells would leave the others idle.
     cells, width = cut(lossy, torch.float32, len(link.topology.hosts)), link.topology.widest
     link.run(
         _round(link, values, cells[first : first + width], divisor)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gradwire.errors import MismatchError, RankError
+from gradwire.runtime.callbacks import run_apart
 from gradwire.runtime.mesh import Mesh
 from gradwire.runtime.verdict import Lane
 
@@ -38,8 +39,16 @@ class Handle:
             raise self._error
         return self._value
 
+    def when_done(self, callback: Callable[[], None]) -> None:
+        """Calls `callback` now if the collective is over, or else then, on a thread apart."""
+        with self._lock:
+            if not self._done.is_set():
+                self._callbacks.append(callback)
+                return
+        callback()
+
     def get_future(self) -> torch.futures.Future:
-        """The same result as a PyTorch future."""
+        """The same result as a PyTorch future, whose callbacks may wait for other collectives."""
         future: torch.futures.Future = torch.futures.Future()
 
         def settle() -> None:
@@ -48,11 +57,7 @@ class Handle:
             else:
                 future.set_exception(self._error)  # type: ignore[arg-type]
 
-        with self._lock:
-            if pending := not self._done.is_set():
-                self._callbacks.append(settle)
-        if not pending:
-            settle()
+        self.when_done(settle)
         # C++ callers see an exception only if it is raised in a callback.
         return future.then(lambda done: done.wait())
 
@@ -61,7 +66,7 @@ class Handle:
         with self._lock:
             self._done.set()
         while self._callbacks:
-            self._callbacks.pop(0)()
+            run_apart(self._callbacks.pop(0))
 
 
 class Worker:

@@ -107,7 +107,7 @@ class Attachment:
             _check_hookable(ddp)
             check_left_alone(ddp)
         plan = self.agree_on_plan(comm, ddp.module, ddp.parameters_to_ignore)
-        self._reducer = BucketReducer(ddp, comm, plan, next(comm.serials))
+        self._reducer = BucketReducer(ddp, comm, plan, next(comm.serials), self.ordered)
         self._guard = Guard(plan, ddp.parameters_to_ignore)
         if not just_built:
             self._reducer.unverified = {each for each in plan if each.dim() in (4, 5)}

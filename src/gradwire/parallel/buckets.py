@@ -38,6 +38,7 @@ class BucketReducer:
         comm: Communicator,
         plan: dict[nn.Parameter, Choice],
         serial: int,
+        ordered: bool | None = None,
     ) -> None:
         self.meter = Meter(comm, list(plan.values()))
         self.unverified: set[nn.Parameter] = set()
@@ -45,6 +46,8 @@ class BucketReducer:
         # DDP's C++ reducer holds this object, and the garbage collector cannot see that cycle.
         self._ddp: Any = weakref.proxy(ddp)
         self._comm, self._plan, self._serial = comm, plan, serial
+        self._ordered = ordered
+        self._compared: dict[int, int] = {}
         self._buckets: dict[int, _Bucket] = {}
         self._handles: list[Handle] = []
         self._last_index: int | None = None
@@ -62,6 +65,8 @@ class BucketReducer:
             if self.unverified and autograd.in_backward():
                 self._verify_layouts(parameters, values)
             known = self._describe(index, parameters)
+            if self._comm.uses_nccl(values):
+                self._compare_once(index, known.signature)
             handle = self._comm.submit(
                 self._task, known.signature, values, known.runs, self._divisor, self.meter.step
             )
@@ -101,6 +106,12 @@ class BucketReducer:
             known = self._buckets[index] = _Bucket(members, Signature(PHASE, details), runs)
         return known
 
+    def _compare_once(self, index: int, signature: Signature) -> None:
+        """Ranks meet on the host only when a bucket is new, as in the first two steps."""
+        if self._compared.get(index) != signature.digest:
+            self._comm.run(self._comm.agree, signature)
+            self._compared[index] = signature.digest
+
     def _task(
         self,
         signature: Signature,
@@ -111,7 +122,7 @@ class BucketReducer:
     ) -> torch.Tensor:
         size = self._comm.size
         with self.meter.counting(step, 2 * (size - 1) * values.nbytes // size if runs else None):
-            return self._comm.all_reduce(signature, values, runs, divisor)
+            return self._comm.all_reduce(signature, values, runs, divisor, self._ordered)
 
     def _reduce_sparse(self, values: torch.Tensor) -> torch.futures.Future[torch.Tensor]:
         work = dist.all_reduce(

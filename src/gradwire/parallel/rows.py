@@ -44,5 +44,8 @@ def gather_whole(tensor: Any, name: str) -> torch.Tensor:
     parts[comm.rank].copy_(local(tensor).view(parts[comm.rank].shape))
     details = {"tensor": name, "shape": list(whole.shape), "dtype": whole.dtype}
     pieces = [part.view(-1).view(torch.uint8) for part in parts]
-    comm.run(comm.all_gather, Signature("the gathering of a whole tensor", details), pieces)
+    signature = Signature("the gathering of a whole tensor", details)
+    if comm.uses_nccl(whole):
+        comm.run(comm.agree, signature)
+    comm.run(comm.all_gather, signature, pieces)
     return whole

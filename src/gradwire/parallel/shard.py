@@ -82,7 +82,7 @@ def shard(
         chosen = choose_units(root, units)
     details = {**settings_of(policy), **vars(settings), "ordered": ordered, "units": list(chosen)}
     comm.run(comm.agree, Signature(_SET_UP, details | describe(plan)))
-    _apply(root, settings, plan, chosen, ignored)
+    _apply(root, settings, plan, chosen, ignored, ordered)
     return model
 
 
@@ -147,6 +147,7 @@ def _apply(
     plan: dict[nn.Parameter, Choice],
     units: dict[str, nn.Module],
     ignored: set[str],
+    ordered: bool | None,
 ) -> None:
     comm, device = gradient_communicator(None), init().device
     serial, hooks_before = next(comm.serials), fsdp.hooks_of(model)
@@ -178,7 +179,7 @@ def _apply(
         module.register_forward_pre_hook(gradients[-1].count_call)
 
     unset = comm.share(Signature(_SET_UP), start.unset)[0]
-    reducer = ShardReducer(comm, settings.group_size, gradients, whole, serial)
+    reducer = ShardReducer(comm, settings.group_size, gradients, whole, serial, ordered)
     sharded = Sharded(model, comm, modules, reducer, strides, ignored, unset)
     sharded.hooks = fsdp.hooks_of(model) - hooks_before
     set_precision(model, settings.precision, device)

@@ -38,6 +38,7 @@ class Heartbeat:
         self._inbox = dict.fromkeys(connections, b"")
         self._outbox = dict.fromkeys(connections, b"")
         self._farewell = ""
+        self._finished: dict[str, int] = {}
         self._stopping = False
         self._lock = threading.RLock()
         self._bell, self._clapper = socket.socketpair()
@@ -70,13 +71,15 @@ class Heartbeat:
 
         Closing sooner would drop data that is still on its way to them.
         """
-        self._farewell = farewell
         try:
+            while not self.fault and self._poll_gpus():
+                time.sleep(0.005)
+            self._farewell = farewell
             self._clapper.send(b"!")
             while not self.fault and self._anyone_behind():
                 time.sleep(0.005)
         finally:
-            self._stopping = True
+            self._farewell, self._stopping = farewell, True
             self._clapper.send(b"!")
             if self._thread.is_alive():
                 self._thread.join()
@@ -87,6 +90,13 @@ class Heartbeat:
     def close_sockets(self) -> None:
         for connection in (*self._connections.values(), self._bell, self._clapper):
             connection.close()
+
+    def _poll_gpus(self) -> bool:
+        """Returns whether a GPU has yet to finish a collective."""
+        polled = [(lane, lane.poll) for lane in self.lanes if lane.poll is not None]
+        for _, poll in polled:
+            poll()
+        return any(lane.finished < lane.entered for lane, _ in polled)
 
     def _anyone_behind(self) -> bool:
         return any(
@@ -119,14 +129,18 @@ class Heartbeat:
 
     def _beat(self, cycle: int, beat: float) -> int:
         """Reports and judges. Returns for how many beats in a row this rank has been in a cycle."""
+        self._poll_gpus()
         with self._lock:
             lanes = self._all_lanes()
             own = self._report(lanes)
             self._send(own)
         if self._farewell:
             return 0
-        stuck = verdict.deadlock(self._rank, own, self._peers, fresh=4 * beat)
-        lost = verdict.lost_peer(lanes, self._peers, self.timeout)
+        # Ranks that are moving are each ahead of the other's last report, which is no cycle.
+        moved, self._finished = own.finished != self._finished, own.finished
+        stuck = None if moved else verdict.deadlock(self._rank, own, self._peers, fresh=4 * beat)
+        lost = verdict.divergence(self._rank, lanes, self._peers)
+        lost = lost or verdict.lost_peer(lanes, self._peers, self.timeout)
         if fault := lost or (cycle >= verdict.CYCLE_BEATS and stuck):
             self.declare(fault)
         return cycle + 1 if stuck else 0
@@ -138,6 +152,7 @@ class Heartbeat:
         report = Report(
             entered={lane.key: lane.entered for lane in lanes},
             finished={lane.key: lane.finished for lane in lanes},
+            latest={lane.key: lane.latest for lane in lanes if lane.trail},
             farewell=self._farewell,
             fault=self.fault,
         )

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from gradwire._torch import c10d
-from gradwire.runtime import launcher
+from gradwire.runtime import callbacks, launcher
 from gradwire.runtime.mesh import Mesh
 
 DEFAULT_TIMEOUT = 300.0
@@ -65,6 +65,7 @@ class Session:
         farewell = "exited early" + (f", after {error!r:.500}" if error is not None else "")
         for mesh in self._meshes.values():
             mesh.close(farewell)
+        callbacks.stop()
         self.cache.clear()
         self._meshes.clear()
         if self.owns_group and dist.group.WORLD is self.group:

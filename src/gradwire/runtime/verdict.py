@@ -5,7 +5,7 @@ when one of them is dead, has exited, is silent, or is itself waiting, through a
 ranks, for this one.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gradwire.errors import name_ranks
@@ -14,6 +14,8 @@ from gradwire.errors import name_ranks
 DEATH_GRACE = 1.5
 # Reports are a beat old, so a cycle of waits must outlast several beats to be real.
 CYCLE_BEATS = 12
+# How many calls a rank may be ahead of a report, and still compare it with its own.
+_TRAIL = 8192
 
 
 @dataclass
@@ -28,6 +30,19 @@ class Lane:
     """The collective now running."""
     awaited: int = 0
     """The number of the collective that the program is blocked on, or 0."""
+    poll: Callable[[], None] | None = None
+    """Brings the fields above up to date, on a lane whose collectives finish on a GPU."""
+    latest: tuple[int, int] = (0, 0)
+    """The number of the last call given to `enter`, and a digest of all up to it."""
+    trail: dict[int, int] = field(default_factory=dict)
+    """Recent values of `latest`."""
+
+    def enter(self, digest: int) -> None:
+        """Counts a call that ranks do not compare beforehand, for their heartbeats to compare."""
+        self.entered += 1
+        self.latest = self.entered, hash((self.latest[1], digest))
+        self.trail[self.entered] = self.latest[1]
+        self.trail.pop(self.entered - _TRAIL, None)
 
 
 @dataclass
@@ -36,6 +51,7 @@ class Report:
 
     entered: dict[str, int] = field(default_factory=dict)
     finished: dict[str, int] = field(default_factory=dict)
+    latest: dict[str, tuple[int, int]] = field(default_factory=dict)
     phase: str = ""
     needs: list[int] = field(default_factory=list)
     """Ranks that have not entered the collective which blocks this rank's program."""
@@ -85,6 +101,19 @@ def lost_peer(
                     "to it is cut (gw.init(timeout=...) sets this limit)"
                 )
     return exits[0] if exits else None
+
+
+def divergence(rank: int, lanes: Sequence[Lane], peers: Mapping[int, Peer]) -> str | None:
+    """Names a peer whose calls on one of `lanes` were not those of `rank`."""
+    for lane in lanes:
+        for other in (other for other in lane.ranks if other in peers and lane.trail):
+            number, digest = peers[other].report.latest.get(lane.key, (0, 0))
+            if lane.trail.get(number, digest) != digest:
+                return (
+                    f"{name_ranks([rank, other])} gave NCCL different collectives, in or before "
+                    f"{lane.phase}. Every rank must make the same calls in the same order"
+                )
+    return None
 
 
 def deadlock(rank: int, own: Report, peers: Mapping[int, Peer], fresh: float) -> str | None:

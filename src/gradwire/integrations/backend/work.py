@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from gradwire._torch import c10d
 from gradwire._torch.process_group import PythonWork, source_of
 from gradwire.collectives.worker import Handle
 from gradwire.integrations.backend.staging import Staging
+from gradwire.runtime.callbacks import run_apart
 
 _NO_LIMIT = timedelta(0)
 
@@ -89,7 +91,7 @@ class Reduction(Call):
     def await_transfer(self, timeout: timedelta) -> None:
         if timeout > _NO_LIMIT and not self.transferred():
             done = threading.Event()
-            self._handles[-1].get_future().add_done_callback(lambda _: done.set())
+            self._handles[-1].when_done(done.set)
             if not done.wait(timeout.total_seconds()):
                 raise dist.DistBackendError(
                     f"all_reduce timed out after {timeout.total_seconds():g} s in wait(timeout). "
@@ -101,11 +103,8 @@ class Reduction(Call):
     def when_transferred(self, ready: torch.futures.Future) -> None:
         if self.transferred():
             ready.set_result(None)
-            return
-        # A callback may wait for a further all-reduce, as PowerSGD's do, so it can run neither on
-        # the thread that reduces nor on one that it shares with other callbacks.
-        thread = threading.Thread(target=ready.set_result, args=(None,), daemon=True)
-        self._handles[-1].get_future().add_done_callback(lambda _: thread.start())
+        else:
+            self._handles[-1].when_done(partial(ready.set_result, None))
 
 
 class Delegated(Call):
@@ -138,11 +137,11 @@ class Delegated(Call):
 
     def when_transferred(self, ready: torch.futures.Future) -> None:
         # gloo runs a future's callbacks before its work is over, so they could not wait for it.
-        thread = threading.Thread(target=ready.set_result, args=(None,), daemon=True)
+        settle = partial(ready.set_result, None)
         try:
-            self._work.get_future().add_done_callback(lambda _: thread.start())
+            self._work.get_future().add_done_callback(lambda _: run_apart(settle))
         except RuntimeError:  # gloo has no future for reduce-scatter, send or receive.
-            thread.start()
+            run_apart(settle)
 
     def source_rank(self) -> int:
         return source_of(self._work)

@@ -88,11 +88,13 @@ class ShardReducer:
         units: Sequence[UnitGradients],
         whole: Mapping[nn.Parameter, Choice],
         serial: int,
+        ordered: bool | None,
     ) -> None:
         self.units, self.whole = units, whole
         choices = [choice for unit in units for choice in unit.choices.values()]
         self.meter = Meter(comm, [*choices, *whole.values()])
         self._comm, self._shards, self._serial = comm, shards, serial
+        self._ordered = ordered
         self._started = False
         self._used: set[fsdp.Shard] = set()
         self._flying: deque[Handle] = deque()
@@ -170,10 +172,10 @@ class ShardReducer:
         self, signature: Signature, rows: torch.Tensor, runs: scatter.RowRuns, step: Step
     ) -> torch.Tensor:
         comm = self._comm
-        trips = 1 if comm.scatters_directly(rows, runs) else 2
+        trips = 1 if scatter.is_direct(comm.link, rows, runs) else 2
         exact = trips * (comm.size - 1) * rows.nbytes // comm.size
         with self.meter.counting(step, exact if runs else None):
-            return comm.reduce_scatter(signature, rows, runs, comm.size).clone()
+            return comm.reduce_scatter(signature, rows, runs, comm.size, self._ordered).clone()
 
     def _reduce_whole(self, parameters: list[nn.Parameter]) -> None:
         comm = self._comm
@@ -191,7 +193,7 @@ class ShardReducer:
 
     def _reduce_flat(self, signature: Signature, values: torch.Tensor, step: Step) -> None:
         with self.meter.counting(step, None):
-            self._comm.all_reduce(signature, values, (), self._comm.size)
+            self._comm.all_reduce(signature, values, (), self._comm.size, self._ordered)
 
     def _signature(self, place: str, contents: tuple[str, ...] = ()) -> Signature:
         return _signature(self._serial, place, contents)

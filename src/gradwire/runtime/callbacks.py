@@ -1,0 +1,65 @@
+"""Threads for the callbacks of futures.
+
+A callback may wait for a further collective, as PowerSGD's do. So it can run neither on a thread
+that communicates nor behind another callback: it gets an idle thread, or else a new one.
+"""
+
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+_PATIENCE = 2.0
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.threads: list[threading.Thread] = []
+        self.queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.idle = threading.Semaphore(0)
+
+    def serve(self) -> None:
+        while (callback := self.queue.get()) is not None:
+            try:
+                callback()
+            except Exception:
+                sys.excepthook(*sys.exc_info())
+            del callback  # It may hold tensors.
+            self.idle.release()
+
+
+_pool, _lock = _Pool(), threading.Lock()
+
+
+def run_apart(callback: Callable[[], None]) -> None:
+    """Starts `callback` on a thread that it may block."""
+    with _lock:
+        if not _pool.idle.acquire(blocking=False):
+            thread = threading.Thread(target=_pool.serve, name="gradwire-callback", daemon=True)
+            thread.start()
+            _pool.threads.append(thread)
+        _pool.queue.put(callback)
+
+
+def stop() -> None:
+    """Ends the threads. One that is inside PyTorch when the interpreter ends aborts the process."""
+    global _pool
+    with _lock:
+        pool, _pool = _pool, _Pool()
+    for _ in pool.threads:
+        pool.queue.put(None)
+    deadline = time.monotonic() + _PATIENCE
+    for thread in pool.threads:
+        if thread is not threading.current_thread():
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def _after_fork() -> None:
+    global _pool, _lock
+    _pool, _lock = _Pool(), threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,50 @@
+"""Every call that gradwire makes to CUDA's streams and events. A test can stand in for them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+def available() -> bool:
+    return torch.cuda.is_available()
+
+
+def on_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda
+
+
+class Streams:
+    """A side stream on one GPU. "Current" is the calling thread's stream on that GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        # High priority, because the other ranks wait for these short kernels.
+        self._side = torch.cuda.Stream(device, priority=-1)
+
+    @contextmanager
+    def side(self) -> Iterator[None]:
+        """Inside, the GPU and its side stream are current. A new thread starts out on GPU 0."""
+        with torch.cuda.device(self._device), torch.cuda.stream(self._side):
+            yield
+
+    def mark(self) -> Any:
+        """An event that follows all work so far on the current stream."""
+        return torch.cuda.current_stream(self._device).record_event()
+
+    def follow(self, event: Any) -> None:
+        """Makes the current stream wait for `event`. The host does not wait."""
+        torch.cuda.current_stream(self._device).wait_event(event)
+
+    def keep(self, tensor: torch.Tensor) -> None:
+        """Once `tensor` is freed, its memory is not reused until the current stream is past it."""
+        tensor.record_stream(torch.cuda.current_stream(self._device))
+
+    def reached(self, event: Any) -> bool:
+        with torch.cuda.device(self._device):
+            return event.query()
+
+    def future(self) -> torch.futures.Future:
+        """A future that orders its readers' streams after the stream on which it is completed."""
+        return torch.futures.Future(devices=[self._device])
