@@ -228,3 +228,16 @@ def test_a_cut_link(tmp_path):
     output = launch.over_slow_link(2, 2, [sys.executable, script])
     for rank, other in enumerate(["[23]", "[23]", "[01]", "[01]"]):
         assert re.search(rf"rank {rank} cannot finish all_reduce: rank {other} .* is cut", output)
+
+
+def reduce_without_pause(seconds):
+    end, rounds = time.monotonic() + seconds, 0
+    while gw.all_reduce(torch.tensor(int(time.monotonic() < end))):
+        gw.all_reduce(torch.zeros(1_000_000))
+        rounds += 1
+    return rounds
+
+
+def test_ranks_that_do_nothing_but_reduce_are_not_taken_for_a_deadlock(job):
+    first, second = job("aa").run(reduce_without_pause, 5)
+    assert first == second > 0
