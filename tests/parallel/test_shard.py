@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import weakref
 
@@ -363,3 +364,62 @@ def check_mistakes():
 
 def test_mistakes(ranks):
     ranks(2).run(check_mistakes)
+
+
+def check_unusual_loop(reshard):
+    rank, results = dist.get_rank(), []
+    for model in (
+        gw.replicate(seeded(Checkpointed)),
+        gw.shard(seeded(Checkpointed), units=nn.Embedding, reshard=reshard),
+        gw.shard(seeded(Checkpointed), units=Block, reshard=reshard),
+    ):
+        with torch.inference_mode():
+            Transformer.loss(model, rank, 0)
+        Transformer.loss(model, rank, 0).backward()
+        loss = Transformer.loss(model, rank, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(2, 4):
+            model.zero_grad()
+            loss.backward()
+            optimizer.step()
+            loss = Transformer.loss(model, rank, step)
+        results.append(gw.full_state_dict(model))
+    assert_same(results[1:], results[:1] * 2)
+
+    with gw.unwrapped(model) as plain:
+        assert not any(getattr(each, "_is_fsdp_managed_module", False) for each in plain.modules())
+        stale = torch.optim.SGD(plain.parameters(), 0.1)
+    assert model._is_fsdp_managed_module
+    with pytest.raises(RuntimeError, match=r"inside gw\.unwrapped"):
+        stale.step()
+
+
+@pytest.mark.parametrize("reshard", [True, False])
+def test_inference_first_and_parameters_read_between_forward_and_backward(ranks, reshard):
+    ranks(2).run(check_unusual_loop, reshard)
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    loc: torch.Tensor
+
+
+class Boxed(nn.Linear):
+    def forward(self, x, box):
+        return box(super().forward(x))
+
+
+def check_boxed_outputs():
+    x = batch(dist.get_rank(), shape=(2, 3, 40))
+    for box in (Output, lambda y: torch.distributions.Normal(y, 1.0)):
+        results = []
+        for verb in (gw.replicate, gw.shard):
+            model = verb(seeded(Boxed, 0, 40, 4))
+            model(x, box).loc.div_(2).square().sum().backward()
+            results.append(grads(model))
+        assert_same(*results)
+    assert gw.shard(Boxed(40, 4), precision="bf16")(x, Output).loc.dtype == torch.float32
+
+
+def test_outputs_in_a_dataclass_or_a_distribution(ranks):
+    ranks(2).run(check_boxed_outputs)

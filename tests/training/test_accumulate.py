@@ -175,3 +175,38 @@ def check_errors_reach_all_ranks():
 
 def test_errors_reach_all_ranks(ranks):
     ranks(2).run(check_errors_reach_all_ranks)
+
+
+class OwnLoss(nn.Module):
+    """Divides by the piece's weight itself, and fails on an empty piece."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = mlp()
+
+    def forward(self, x, mask):
+        return (self.net(x.view(len(x), -1)).square().sum(1) * mask).sum() / mask.sum()
+
+
+def check_weightless_pieces(verb, options):
+    batches = [(batch(0)[:3], torch.tensor([1.0, 0, 2])), (batch(1)[:1], torch.ones(1))]
+    model, reference = verb(OwnLoss(), **options), OwnLoss()
+    reference(*(torch.cat(column) for column in zip(*batches, strict=True))).backward()
+    for _ in range(2):
+        model.zero_grad()
+        own = batches[dist.get_rank()]
+        gw.accumulate(model, own, lambda m, p: m(*p), max_batch_size=1, weight=lambda p: p[1].sum())
+        torch.testing.assert_close(grads(model), grads(reference))
+
+
+@pytest.mark.parametrize(
+    ("verb", "options"),
+    [(gw.replicate, {}), (gw.replicate, {"static_graph": True}), (gw.shard, {})],
+)
+def test_empty_and_fully_masked_pieces(ranks, verb, options):
+    ranks(2).run(check_weightless_pieces, verb, options)
+
+
+def test_no_piece_of_one_sample_is_left_for_batch_norm():
+    model, x = nn.BatchNorm1d(40), batch(0, shape=(33, 40))
+    assert gw.accumulate(model, x, squared, max_batch_size=32) == pytest.approx(1, abs=1e-3)

@@ -63,3 +63,8 @@ def manages(ddp: DistributedDataParallel, parameter: torch.Tensor) -> bool:
 def running_ddp() -> DistributedDataParallel | None:
     """The DDP model whose forward pass this call is part of."""
     return DistributedDataParallel._active_ddp_module
+
+
+def is_recording_graph(ddp: DistributedDataParallel) -> bool:
+    """Whether `ddp` has a static graph and has yet to see it, which it cannot do in `no_sync`."""
+    return ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued

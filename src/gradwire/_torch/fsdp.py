@@ -18,11 +18,27 @@ class Shard:
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
+        self._watched = False
+        # FSDP2 keeps what these make, and training could not use it if it came from inference mode.
+        for name in ("init_all_gather_outputs", "init_unsharded_param"):
+            setattr(inner, name, _outside_inference_mode(getattr(inner, name)))
 
     @property
     def parameter(self) -> Any:
         """The DTensor that optimizers see."""
         return self._inner.sharded_param
+
+    def show(self, gathered: bool) -> None:
+        """Chooses which form of the parameter its modules hold."""
+        inner = self._inner
+        inner._setattr_on_modules(inner._unsharded_param if gathered else inner.sharded_param)
+
+    def on_gradient(self, callback: Callable[[], None]) -> None:
+        """From now on, calls `callback` when backward reaches the gathered parameter."""
+        gathered = self._inner._unsharded_param
+        if gathered.requires_grad and not self._watched:
+            self._watched = True
+            gathered.register_post_accumulate_grad_hook(lambda _: callback())
 
     def take_gradient(self) -> torch.Tensor | None:
         """Removes and returns the gradient that backward left on the gathered parameter."""
@@ -67,6 +83,14 @@ class Shard:
             inner.to_unsharded = to_unsharded
 
 
+def _outside_inference_mode(function: Callable[..., None]) -> Callable[..., None]:
+    def call(*args: Any, **kwargs: Any) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            function(*args, **kwargs)
+
+    return call
+
+
 class Unit:
     """A module on which `fully_shard` was called."""
 
@@ -76,6 +100,26 @@ class Unit:
         self._group = groups[0]
         inner = self._group.fsdp_params if self._group else []
         self.shards = [Shard(each) for each in inner]
+        if self._group is not None:
+            self._wait_for_gather = self._group.wait_for_unshard
+            self._group.wait_for_unshard = self._before_use
+
+    def show_shards(self) -> None:
+        """Until the unit is next used, its modules hold the shards, even if it stays gathered.
+
+        Otherwise `zero_grad`, or a new optimizer, would act on the gathered copies.
+        """
+        if self._group is not None and self._group.is_unsharded:
+            for shard in self.shards:
+                shard.show(gathered=False)
+
+    def _before_use(self) -> None:
+        self._wait_for_gather()
+        if self._group.is_unsharded:
+            for shard in self.shards:
+                shard.show(gathered=True)
+                # FSDP2 itself learns of a backward pass only from outputs that it can look into.
+                shard.on_gradient(self._state._register_root_post_backward_final_callback)
 
     @property
     def reduces(self) -> bool:
@@ -128,6 +172,19 @@ def muted(hooks: set[tuple[nn.Module, str, int]]) -> Iterator[None]:
 
 def _nothing(*args: Any) -> None:
     pass
+
+
+@contextmanager
+def unmarked(model: nn.Module) -> Iterator[None]:
+    """Hides the mark by which libraries decide that all ranks must run `model` together."""
+    marked = [each for each in model.modules() if vars(each).get("_is_fsdp_managed_module")]
+    for each in marked:
+        vars(each)["_is_fsdp_managed_module"] = False
+    try:
+        yield
+    finally:
+        for each in marked:
+            vars(each)["_is_fsdp_managed_module"] = True
 
 
 @contextmanager

@@ -11,14 +11,17 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwire._torch.modules import map_tensors
+from gradwire._torch.ddp import is_recording_graph
+from gradwire._torch.modules import BatchNorm, map_tensors
 from gradwire.collectives.communicator import communicator
 from gradwire.collectives.signature import Signature
+from gradwire.parallel.classifier import ShardedClassifier
 from gradwire.parallel.unwrap import shardings
 from gradwire.training import pieces
 from gradwire.training.stragglers import Stragglers
 
 _PHASE = "accumulate"
+_MIXING = (BatchNorm, ShardedClassifier)
 
 
 class _Ranks:
@@ -82,11 +85,17 @@ def accumulate(
     if not total:
         raise ValueError("The batches of all ranks together have weight 0, so there is no mean.")
 
+    # Many models fail on an empty piece, or divide by its weight. Where samples do not affect each
+    # other, a real piece runs in its place and counts for nothing.
+    if any(weights) and not any(isinstance(each, _MIXING) for each in model.modules()):
+        spare = next(part for part, share in zip(parts, weights, strict=True) if share)
+        parts = [part if share else spare for part, share in zip(parts, weights, strict=True)]
+
     reducers: list[Any] = [*replicas, *sharded]
     losses, stragglers = [], Stragglers(replicas)
     for index, (part, share) in enumerate(zip(parts, weights, strict=True)):
         with ExitStack() as stack:
-            if reduce_each_piece or index == count - 1:
+            if reduce_each_piece or index == count - 1 or any(map(is_recording_graph, replicas)):
                 stack.enter_context(stragglers.awaited())
             else:
                 for each in reducers:
@@ -113,8 +122,8 @@ def _check_limit(limit: object) -> int:
 
 
 def _edges(size: int, limit: int, count: int) -> list[int]:
-    """Full pieces if this rank has enough samples for `count` of them, and otherwise even ones."""
-    if -(-size // limit) == count:
+    """Full pieces, unless they are too few or leave a lone sample, which BatchNorm refuses."""
+    if -(-size // limit) == count and size % limit != 1:
         return [*range(0, size, limit), size]
     return [-(-size * index // count) for index in range(count + 1)]
 

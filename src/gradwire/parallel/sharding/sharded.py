@@ -104,11 +104,13 @@ class Sharded:
                 stand_ins[shard.parameter] = nn.Parameter(values, shard.parameter.requires_grad)
         self._whole = True
         try:
-            with fsdp.muted(self.hooks), fsdp.replaced(self._model, stand_ins):
+            model = self._model
+            with fsdp.muted(self.hooks), fsdp.unmarked(model), fsdp.replaced(model, stand_ins):
                 yield
         finally:
             self._whole = False
             for split, whole in stand_ins.items():
+                mark_replaced(whole, "a parameter")
                 own = rows.local(split)
                 own.copy_(rows.own_rows(whole.detach(), split).reshape(own.shape))
 
@@ -133,6 +135,9 @@ class Sharded:
     def _after_forward(self, *unused: Any) -> None:
         if not torch.is_grad_enabled():
             self.reshard()
+        elif not in_backward():
+            for unit in self._reducer.units:
+                unit.unit.show_shards()
 
     def _check_values(self) -> None:
         model = self._model
@@ -159,8 +164,8 @@ def _before_step(optimizer: torch.optim.Optimizer, *unused: Any) -> None:
         for parameter in group["params"]:
             if (name := getattr(parameter, _REPLACED, None)) is not None:
                 raise RuntimeError(
-                    f"This optimizer was built before gw.shard, and holds a copy of {name} that "
-                    "the model no longer uses. Build the optimizer after gw.shard(model)."
+                    f"This optimizer was built before gw.shard or inside gw.unwrapped, and holds a "
+                    f"copy of {name} that the model no longer uses. Build it on the sharded model."
                 )
     for sharded in _live:
         sharded.reshard()
