@@ -260,6 +260,21 @@ def test_join(job, initial):
     job.run(check_join, initial)
 
 
+def check_join_notice_outlives_forward():
+    with fresh():
+        model = DDP(torch.nn.Linear(2, 1))
+        with model.join(divide_by_initial_world_size=False):
+            loss = model(torch.full((2,), dist.get_rank() + 1.0)).sum()
+            for _ in range(2):  # The group lets go of calls that have finished.
+                dist.barrier()
+            loss.backward()
+        assert model.module.weight.grad.tolist() == [[2, 2]]
+
+
+def test_join_when_its_notice_finishes_before_backward(job):
+    job.run(check_join_notice_outlives_forward)
+
+
 def check_forms():
     with fresh({BITS: "4"}):
         warnings.simplefilter("error", UserWarning)

@@ -1,6 +1,8 @@
 """Process groups written in Python, and the `env://` rendezvous."""
 
 import importlib
+import sys
+import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
@@ -66,6 +68,21 @@ class PythonWork(dist.Work):
 
     def _source_rank(self) -> int:
         return self.source_rank()
+
+
+_notices: "weakref.WeakKeyDictionary[Any, PythonWork]" = weakref.WeakKeyDictionary()
+
+
+def keep_for_join(work: PythonWork) -> None:
+    """Keeps `work` alive if it is the notice that a model under `Join` sends in forward.
+
+    DDP hands that one to C++ and drops it, and C++ waits for ever on a `PythonWork` that is gone.
+    """
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "notify_join_context":
+        frame = frame.f_back
+    if frame is not None:
+        _notices[frame.f_locals["joinable"]] = work
 
 
 Rendezvous = Callable[..., Iterator[tuple[dist.Store, int, int]]]

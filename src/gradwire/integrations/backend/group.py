@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from gradwire._torch.autograd import never_compiled
-from gradwire._torch.process_group import WRITING_COLLECTIVES, StockBackedGroup
+from gradwire._torch.process_group import WRITING_COLLECTIVES, StockBackedGroup, keep_for_join
 from gradwire.collectives.all_reduce import SUMMABLE, all_reduce
 from gradwire.integrations.backend.staging import Staging
 from gradwire.integrations.backend.work import Call, Delegated, Reduction
@@ -85,7 +85,9 @@ class Group(StockBackedGroup):
         with self._lock:
             if getattr(options, "asyncOp", True):
                 handles = [all_reduce(flat, op=op, group=self, async_op=True) for flat in flats]
-                return self._track(Reduction(listed, staging, handles))
+                started = Reduction(listed, staging, handles)
+                keep_for_join(started)
+                return self._track(started)
             for flat in flats:
                 all_reduce(flat, op=op, group=self)
         finished = Reduction(listed, staging, ())
