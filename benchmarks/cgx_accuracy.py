@@ -7,8 +7,6 @@ mean over seeds is more than half a point from the exact one.
 """
 
 import argparse
-import contextlib
-import fcntl
 import os
 import re
 import socket
@@ -54,18 +52,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", type=whole_number(1), default=3)
     parser.add_argument("--ranks", type=whole_number(2), default=2)
-    parser.add_argument("--lock", type=Path, help="a file to flock during each run")
     args = parser.parse_args()
 
     print(f"{'gradients':<16}{'fewer bytes':>12}{'accuracy':>10}{'vs exact':>10}  by seed")
     means: list[float] = []
     for bits, hook in SETTINGS:
-        runs = []
-        for seed in range(args.seeds):
-            with contextlib.ExitStack() as stack:
-                if args.lock:
-                    fcntl.flock(stack.enter_context(args.lock.open("a")), fcntl.LOCK_EX)
-                runs.append(train(bits, hook, seed, args))
+        runs = [train(bits, hook, seed, args) for seed in range(args.seeds)]
         accuracies, ratios = zip(*runs, strict=True)
         means.append(statistics.mean(accuracies))
         name = "exact" if bits == EXACT else f"{bits} bits{', hook' * hook}"
