@@ -7,10 +7,10 @@ Needs `pip install ./compat`, and Fashion-MNIST from `apt install dataset-fashio
 """
 
 import argparse
-import gzip
 import os
 from pathlib import Path
 
+import fashion_mnist
 import torch
 import torch.distributed as dist
 import torch_cgx  # noqa: F401  (registers the backend)
@@ -21,14 +21,6 @@ from torch.nn.parallel import DistributedDataParallel
 import gradwire as gw
 
 FEATURES, CLASSES = 128, 10
-
-
-def read(folder: Path, part: str) -> tuple[torch.Tensor, torch.Tensor]:
-    def numbers(name: str, header: int) -> torch.Tensor:
-        raw = bytearray(gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes()))
-        return torch.frombuffer(raw, dtype=torch.uint8, offset=header)
-
-    return numbers("images-idx3", 16).view(-1, 1, 28, 28), numbers("labels-idx1", 8).long()
 
 
 def make_backbone() -> nn.Module:
@@ -48,7 +40,7 @@ def make_backbone() -> nn.Module:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--data", type=Path, default=Path(fashion_mnist.FOLDER))
     parser.add_argument("--steps", type=int, default=700)
     parser.add_argument("--batch-size", type=int, default=256, help="over all ranks")
     parser.add_argument("--seed", type=int, default=0)
@@ -80,7 +72,7 @@ def main() -> None:
         [*backbone.parameters(), *head.parameters()], lr=0.1, momentum=0.9, weight_decay=5e-4
     )
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.2, total_steps=args.steps)
-    images, labels = read(args.data, "train")
+    images, labels = fashion_mnist.load(args.data, "train").tensors
     epochs = args.steps * args.batch_size // len(images) + 1
     order = torch.cat([torch.randperm(len(images)) for _ in range(epochs)])
     for step, batch in enumerate(order.split(args.batch_size)[: args.steps]):
@@ -93,7 +85,7 @@ def main() -> None:
         if rank == 0 and step % 100 == 0:
             print(f"step {step}: loss {loss.item():.4f}", flush=True)
 
-    images, labels = read(args.data, "t10k")
+    images, labels = fashion_mnist.load(args.data, "t10k").tensors
     backbone.eval()
     correct = torch.zeros(())
     with torch.no_grad():

@@ -13,6 +13,7 @@ from gradwire._torch.autograd import never_compiled
 from gradwire._torch.modules import BatchNorm
 from gradwire.collectives.communicator import Communicator, communicator
 from gradwire.collectives.signature import Signature
+from gradwire.collectives.summation import accumulator
 from gradwire.parallel.groups import check_group_size, neighbourhood
 from gradwire.parallel.override import ForwardOverride
 
@@ -137,7 +138,7 @@ class _Intercept(torch.overrides.TorchFunctionMode):
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.to(accumulator(tensor.dtype))
 
 
 @lru_cache(maxsize=4096)
@@ -180,7 +181,7 @@ class _Normalise(torch.autograd.Function):
         comm: Communicator,
         name: str,
     ) -> torch.Tensor:
-        dtype = torch.promote_types(x.dtype, torch.float32)
+        dtype = accumulator(x.dtype)
         mean, variance = mean.to(dtype), variance.to(dtype)
         gain = torch.ones_like(mean) if weight is None else weight.to(dtype)
         ctx.save_for_backward(x, gain, mean, variance, count)
