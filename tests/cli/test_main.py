@@ -17,6 +17,12 @@ from gradwire.cli.sizes import format_size
         (["bench", "--sizes", "6"], "positive multiple of 4 bytes"),
         (["bench", "--sizes", "0MB"], "positive multiple of 4 bytes"),
         (["bench", "--compression", "9bit"], "8bit, bf16, fp16, got '9bit'"),
+        (["bench", "--compression", "4bit, Auto"], "'auto' chooses by a model's backward pass"),
+        (["demo", "--compression", "9bit"], "fp16, auto, got '9bit'"),
+        *(
+            (["doctor", "--timeout", text], "--timeout: expected seconds, above 0")
+            for text in ("0", "nan", "2m", "1,5", "999999")
+        ),
     ],
 )
 def test_a_bad_flag_says_what_is_accepted(capsys, argv, message):
@@ -43,3 +49,7 @@ def test_spellings():
     assert args.sizes == [4, 1024, 3 * 2**19, 2**31]
     assert [format_size(size) for size in args.sizes] == ["4 B", "1 KB", "1.5 MB", "2 GB"]
     assert args.compression == ["4bit", "bf16"]
+    demo = build_parser().parse_args(["demo", "--compression", "AUTO,8 bits"])
+    assert demo.compression == ["auto", "8bit"]
+    for text in ("30", " 30.0", "30s", "30 Seconds"):
+        assert build_parser().parse_args(["doctor", "--timeout", text]).timeout == 30

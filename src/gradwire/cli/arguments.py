@@ -10,6 +10,7 @@ from gradwire.cli.sizes import parse_size
 T = TypeVar("T")
 
 COMPRESSIONS = (*(f"{bits}bit" for bits in range(2, 9)), "bf16", "fp16")
+_DAY = 86400
 
 
 def whole_number(low: int) -> Callable[[str], int]:
@@ -38,8 +39,32 @@ def message_size(text: str) -> int:
     return size
 
 
+def seconds(text: str) -> float:
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+)\s*(?:s|secs?|seconds?)?", text.strip().lower())
+    if match is None or not 0 < float(match[1]) <= _DAY:
+        raise ArgumentTypeError(
+            f"expected seconds, above 0 and up to {_DAY}, such as 30 or 2.5, got {text!r}"
+        )
+    return float(match[1])
+
+
 def compression(text: str) -> str:
-    name = re.sub(r"[\s_-]", "", text.lower())
-    if name not in COMPRESSIONS:
-        raise ArgumentTypeError(f"expected one of {', '.join(COMPRESSIONS)}, got {text!r}")
+    """For a bare all-reduce."""
+    if text.strip().lower() == "auto":
+        raise ArgumentTypeError(
+            "'auto' chooses by a model's backward pass, and an all-reduce has none: expected one "
+            f"of {', '.join(COMPRESSIONS)}. `gradwire doctor` advises one for your links"
+        )
+    return _one_of(COMPRESSIONS, text)
+
+
+def model_compression(text: str) -> str:
+    """For a model's gradients."""
+    return _one_of((*COMPRESSIONS, "auto"), text)
+
+
+def _one_of(names: tuple[str, ...], text: str) -> str:
+    name = re.sub(r"[\s_-]", "", text.lower()).replace("bits", "bit")
+    if name not in names:
+        raise ArgumentTypeError(f"expected one of {', '.join(names)}, got {text!r}")
     return name

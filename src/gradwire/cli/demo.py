@@ -31,9 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--compression",
-        type=arguments.list_of(arguments.compression),
+        type=arguments.list_of(arguments.model_compression),
         default="4bit",
-        help="2bit to 8bit, bf16 or fp16, with commas between (default: %(default)s)",
+        help="2bit to 8bit, bf16, fp16 or auto, with commas between (default: %(default)s)",
     )
 
 

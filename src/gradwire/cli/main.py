@@ -5,7 +5,7 @@ import importlib.metadata
 import sys
 from collections.abc import Sequence
 
-from gradwire.cli import bench, demo, export, local_ranks
+from gradwire.cli import bench, demo, doctor, export, local_ranks
 from gradwire.cli.arguments import whole_number
 from gradwire.runtime.launcher import detect
 
@@ -13,7 +13,7 @@ from gradwire.runtime.launcher import detect
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="gradwire",
-        description="Try gradwire, measure it on your own links, and export weights.",
+        description="Try gradwire, check a cluster, measure your links, and export weights.",
     )
     version = importlib.metadata.version("gradwire")
     parser.add_argument("--version", action="version", version=f"gradwire {version}")
@@ -29,6 +29,10 @@ def build_parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--json", action="store_true", help="print JSON and not a table")
         command.set_defaults(run=module.run, fail=command.error)
+    command = commands.add_parser("doctor", help=doctor.__doc__, description=doctor.__doc__)
+    doctor.add_arguments(command)
+    command.add_argument("--json", action="store_true", help="print JSON and not text")
+    command.set_defaults(run=doctor.run)
     command = commands.add_parser("export", help=export.__doc__, description=export.__doc__)
     export.add_arguments(command)
     return parser
@@ -40,18 +44,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command == "export":
         return export.run(args)
     try:
+        return args.run(args) if args.command == "doctor" else _on_ranks(args, argv)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _on_ranks(args: argparse.Namespace, argv: Sequence[str]) -> int:
+    """Runs the command on the launcher's ranks, or else on ranks of its own."""
+    try:
         launch = detect()
     except ValueError as error:
         args.fail(str(error))
-    try:
-        if launch.launcher == "none":
-            command = [sys.executable, "-m", "gradwire", *argv]
-            return local_ranks.run(command, args.ranks or 2)
-        if args.ranks not in (None, launch.size):
-            args.fail(
-                f"--ranks is {args.ranks}, but {launch.launcher} started {launch.size}. "
-                "Leave --ranks out under a launcher."
-            )
-        return args.run(args)
-    except KeyboardInterrupt:
-        return 130
+    if launch.launcher == "none":
+        return local_ranks.run([sys.executable, "-m", "gradwire", *argv], args.ranks or 2)
+    if args.ranks not in (None, launch.size):
+        args.fail(
+            f"--ranks is {args.ranks}, but {launch.launcher} started {launch.size}. "
+            "Leave --ranks out under a launcher."
+        )
+    return args.run(args)

@@ -90,15 +90,20 @@ def current() -> Session:
     return start(None, None)
 
 
-def start(backend: str | None, timeout: float | timedelta | None) -> Session:
-    """Starts the default process group, or adopts the one that exists."""
+def start(
+    backend: str | None, timeout: float | timedelta | None, store: dist.Store | None = None
+) -> Session:
+    """Starts the default process group, or adopts the one that exists.
+
+    Ranks that have met already pass the `store` that they share.
+    """
     seconds = _seconds(timeout)
     backend = _backend(backend)
     if _session is not None and _session.group is not dist.group.WORLD:
         shutdown()
     adopted = dist.is_initialized()
     if not adopted:
-        _start_group(backend, seconds)
+        _start_group(backend, seconds, store)
     elif backend is not None and backend not in str(dist.get_backend_config()):
         raise ValueError(
             f"backend={backend!r} was asked for, but the process group already runs on "
@@ -167,13 +172,15 @@ def _backend(backend: str | None) -> str | None:
     return name
 
 
-def _start_group(backend: str | None, timeout: float) -> None:
+def _start_group(backend: str | None, timeout: float, store: dist.Store | None) -> None:
     launch = launcher.detect()
     if backend is None:
         nccl = torch.cuda.is_available() and dist.is_nccl_available()
         backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
     options: dict[str, Any] = {"rank": launch.rank, "world_size": launch.size}
-    if launch.size == 1:
+    if store is not None:
+        options["store"] = store
+    elif launch.size == 1:
         options["store"] = dist.HashStore()
     else:
         host = f"[{launch.address}]" if ":" in str(launch.address) else launch.address

@@ -1,0 +1,82 @@
+"""Measures the links. Messages grow until they take long enough, so a slow link costs no more."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+import gradwire as gw
+from gradwire.cli.bench_measure import Result, measure
+from gradwire.cli.timing import timed
+
+_SMALLEST, _LARGEST = 16 * 2**10, 16 * 2**20
+_ALL_INPUTS = 2**29  # To check a sum, each rank generates the input of every other.
+_LONG_ENOUGH = 0.15
+_ROUNDS = 5
+_LATENCY_SECONDS, _LATENCY_CALLS = 0.02, 200
+
+Ranks = Sequence[int]
+_Trial = Callable[[int, int], float]
+
+
+@dataclass(frozen=True)
+class Link:
+    where: str
+    latency_seconds: float
+    bytes_per_second: float
+    message_bytes: int
+
+
+def measure_links(hosts: Sequence[Ranks], device: torch.device) -> list[Link]:
+    """All ranks call it and get the same. Each figure is that of the slowest host."""
+    links = []
+    if shared := [ranks for ranks in hosts if len(ranks) > 1]:
+        links.append(_link("within a host", shared, device))
+    if len(hosts) > 1:
+        links.append(_link("between hosts", [[ranks[0] for ranks in hosts]], device))
+    return links
+
+
+def time_methods(links: Sequence[Link], device: torch.device) -> list[Result]:
+    """The exact, 8-bit and 4-bit all-reduce over all ranks, at a size that suits `links`."""
+    size = min(*(link.message_bytes for link in links), _ALL_INPUTS // dist.get_world_size())
+    return measure(size // 4 * 4, compressions=("8bit", "4bit"), rounds=_ROUNDS, device=device)
+
+
+def _link(where: str, groups: Sequence[Ranks], device: torch.device) -> Link:
+    trial = _trial(groups, device)
+    trial(4, 1)  # opens connections
+    calls = min(int(_LATENCY_SECONDS / min(trial(4, 1) for _ in range(3))) + 1, _LATENCY_CALLS)
+    latency = statistics.median(trial(4, calls) for _ in range(_ROUNDS))
+
+    size = _SMALLEST
+    # A second timing keeps one hiccup from ending the growth.
+    while size < _LARGEST and any(trial(size, 1) < _LONG_ENOUGH + 4 * latency for _ in range(2)):
+        size *= 2
+    seconds = statistics.median(trial(size, 1) for _ in range(_ROUNDS))
+    ranks = max(map(len, groups))
+    return Link(where, latency, size * 2 * (ranks - 1) / ranks / seconds, size)
+
+
+def _trial(groups: Sequence[Ranks], device: torch.device) -> _Trial:
+    """Times an exact all-reduce of so many bytes, so many times, in all `groups` at once."""
+    own = None
+    for ranks in groups:
+        whole = len(ranks) == dist.get_world_size()
+        group = dist.group.WORLD if whole else dist.new_group(list(ranks))
+        if dist.get_rank() in ranks:
+            own = group
+    zeros = torch.zeros(_LARGEST // 4, device=device)
+
+    def trial(size: int, calls: int) -> float:
+        message = zeros[: size // 4]
+
+        def work() -> None:
+            for _ in range(0 if own is None else calls):
+                gw.all_reduce(message, group=own)
+
+        return timed(work, device) / calls
+
+    return trial

@@ -1,0 +1,65 @@
+"""Whether the ranks fit the launcher's account of them, and the cores and GPUs that they got."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+from gradwire.cli.doctor.cards import Card, by_host, group_by, ranks_of
+from gradwire.cli.doctor.problems import Problem, name_ranks
+from gradwire.runtime.launcher import Launch, detect
+
+
+def launch_notes(launch: Launch) -> list[str]:
+    notes = []
+    if launch.size == 1:
+        notes.append(
+            "This is one process, so there is no link to measure. To check several ranks, start "
+            "the doctor as you start training: `torchrun --nproc-per-node 2 -m gradwire doctor`, "
+            "`srun gradwire doctor` or `mpirun -n 2 gradwire doctor`."
+        )
+    if launch.launcher == "torchrun" and "TORCHELASTIC_RUN_ID" not in os.environ:
+        rest = {
+            name: text for name, text in os.environ.items() if name not in ("RANK", "WORLD_SIZE")
+        }
+        with contextlib.suppress(ValueError):
+            outer = detect(rest, need_address=False)
+            if outer.size > 1 and outer.size != launch.size:
+                notes.append(
+                    f"WORLD_SIZE is {launch.size}, but {outer.launcher} started {outer.size} "
+                    "processes. RANK and WORLD_SIZE win: unset them to follow the launcher."
+                )
+    return notes
+
+
+def crowding_notes(cards: Sequence[Card]) -> list[str]:
+    crowded = [card for host in by_host(cards) if len(host) > cores_of(host) for card in host]
+    if not crowded:
+        return []
+    return [
+        f"There are fewer cores than processes for {name_ranks(ranks_of(crowded))}, so they take "
+        "turns, here and in training."
+    ]
+
+
+def cores_of(host: Sequence[Card]) -> int:
+    return len({core for card in host for core in card["cores"]})
+
+
+def lacking_gpus(cards: Sequence[Card]) -> list[Problem]:
+    without = [card for card in cards if not card["gpus"]]
+    if len(without) in (0, len(cards)):
+        return []
+    what = f"No GPU is visible to {name_ranks(ranks_of(without))}, while the others have one."
+    cure = "Check the driver, the build of torch and CUDA_VISIBLE_DEVICES there."
+    return [Problem("missing_gpu", what, cure)]
+
+
+def shared_gpus(cards: Sequence[Card], uuids: Sequence[str | None]) -> list[Problem]:
+    """`uuids` has each rank's GPU, or None."""
+    cure = "Start at most one rank for each GPU, and give each on a host its own LOCAL_RANK."
+    groups = group_by(cards, lambda card: (card["host_key"], uuids[card["rank"]]))
+    return [
+        Problem("shared_gpu", f"NCCL refuses one GPU for {name_ranks(ranks_of(group))}.", cure)
+        for (_, uuid), group in groups.items()
+        if uuid is not None and len(group) > 1
+    ]

@@ -1,0 +1,31 @@
+"""What the doctor finds wrong, and how it names ranks."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str
+    """A fixed word, for programs that read the JSON."""
+    what: str
+    cure: str
+
+
+class CheckError(Exception):
+    """The check cannot go on."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-7, 12`: short enough for a job of any size."""
+    numbers = sorted(set(ranks))
+    spans = []
+    for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in pairs)
+        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return ("rank " if len(numbers) == 1 else "ranks ") + ", ".join(spans)
