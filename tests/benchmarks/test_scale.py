@@ -1,0 +1,93 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import gradwire as gw
+from benchmarks import scale_model
+from benchmarks.scale_model import FORMATS, Placement
+from gradwire.cli.demo_model import Block
+from gradwire.collectives import cells
+from gradwire.collectives.communicator import communicator
+from gradwire.collectives.link import Link
+from tests.reference import relative_error, values
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "scale.py"
+
+
+def network():
+    """Two cells and two rounds of a chain, with parameters that end in part of a block."""
+    return nn.Sequential(nn.Linear(301, 1000), nn.Linear(1000, 333), nn.Linear(333, 3))
+
+
+def placement_of(hosts):
+    return Placement(len(set(hosts)), hosts.count("a"))
+
+
+def counted(method):
+    """This rank's bytes, those to other hosts, and its messages besides the signatures."""
+    runs, comm = scale_model.bucket(network(), method), communicator()
+    sizes, count = [], Link.count
+    with pytest.MonkeyPatch.context() as patch:
+        compression = None if method == "exact" else method
+        model = gw.replicate(network(), compression=compression, bucket_cap_mb=100)
+        model(torch.ones(1, 301)).sum().backward()
+        loss = model(torch.ones(1, 301)).sum()
+        patch.setattr(Link, "count", lambda *args: (sizes.append(args[2]), count(*args)))
+        loss.backward()
+    stats = gw.stats(model)
+    assert list(stats.plan.values()) == [str(run.format) for run in reversed(runs)]
+    return stats.bytes_sent, stats.bytes_between_hosts, len(sizes) + comm.size - 1
+
+
+@pytest.mark.parametrize(
+    "hosts", ["ab", "abc", "aabb", pytest.param("aabbcc", marks=pytest.mark.slow)]
+)
+def test_the_model_counts_the_bytes_and_messages_of_real_ranks(ranks, hosts):
+    for method in FORMATS:
+        runs = scale_model.bucket(network(), method)
+        cost = scale_model.predict(method, runs, placement_of(hosts))
+        predicted = zip(cost.sent.flat, cost.between.flat, cost.messages.flat, strict=True)
+        assert ranks(hosts).run(counted, method) == list(predicted), method
+
+
+def test_the_model_deals_blocks_to_1024_owners_as_the_library_does():
+    with torch.device("meta"):
+        runs = scale_model.bucket(Block(768), "4bit")
+    cut = cells.cut(tuple(runs), torch.float32, 1024)
+    packets = np.sum([[layout.nbytes for layout in cell.layouts] for cell in cut], axis=0)
+    cost = scale_model.predict("4bit", runs, Placement(1024, 1))
+    assert cost.sent.ravel().tolist() == (packets.sum() + 1022 * packets).tolist()
+
+
+def error_of_a_mean(compression):
+    """Independent terms are the hard case: their mean shrinks as fast as its noise does."""
+    terms = [values(rank, (100_000,)) for rank in range(dist.get_world_size())]
+    got = gw.all_reduce(terms[dist.get_rank()].clone(), op="mean", compression=compression)
+    return relative_error(got, torch.stack(terms).double().mean(0))
+
+
+@pytest.mark.parametrize("compression", FORMATS[1:])
+def test_the_error_stays_that_of_two_quantisations(ranks, compression):
+    # An owner's own term is not quantised, so the squared error goes as 2 - 1 / ranks.
+    # A quantisation at each hop would make it go as about (ranks + 1) / 2.
+    errors = {size: ranks(size).run(error_of_a_mean, compression)[0] for size in (2, 4, 8)}
+    for size, error in errors.items():
+        assert 0 < error < 1.1 * errors[2] * ((2 - 1 / size) / 1.5) ** 0.5
+
+
+@pytest.mark.slow
+def test_the_command_prints_its_tables():
+    options = ["--placements", "2x1", "--rounds", "1", "--steps", "0", "--mbit", "1000"]
+    done = subprocess.run([sys.executable, SCRIPT, *options], capture_output=True, text=True)
+    if done.returncode == 77:
+        pytest.skip(done.stderr)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"different bits \| 0 \|\n.*from the model's \| 0 \|", done.stdout)
+    assert "| 1024x1 |" in done.stdout
