@@ -4,11 +4,13 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
+from gradwire._torch.profiler import is_profiling, span
 from gradwire.collectives.signature import Signature
 from gradwire.collectives.stream_order import StreamHandle, on_side_stream
 from gradwire.collectives.worker import Handle
@@ -46,7 +48,7 @@ class DeviceQueue:
         args: tuple,
     ) -> Handle:
         phase, host = signature.phase, Handle()
-        with self._enqueuing:
+        with self._enqueuing, span(phase) if is_profiling() else nullcontext():
             if self._heartbeat.fault:
                 raise self._fault(phase)
             self._newest = phase

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gradwire._torch.profiler import is_profiling, span
 from gradwire.errors import MismatchError, RankError
 from gradwire.runtime.callbacks import run_apart
 from gradwire.runtime.mesh import Mesh
@@ -16,7 +17,8 @@ from gradwire.runtime.verdict import Lane
 class Handle:
     """A collective that may still be running."""
 
-    def __init__(self, lane: Lane | None = None) -> None:
+    def __init__(self, lane: Lane | None = None, phase: str = "") -> None:
+        self._phase = phase
         self._lane, self._number = lane, lane.entered if lane else 0
         self._done = threading.Event()
         self._lock = threading.Lock()
@@ -29,6 +31,12 @@ class Handle:
 
     def wait(self) -> Any:
         """Blocks until the collective is over. Returns its result, or raises its error."""
+        if self._phase and is_profiling():
+            with span(f"{self._phase} (wait)"):
+                return self._wait()
+        return self._wait()
+
+    def _wait(self) -> Any:
         if self._lane is not None and not self._done.is_set():
             self._lane.awaited = self._number
             try:
@@ -70,7 +78,11 @@ class Handle:
 
 
 class Worker:
-    """The program's thread stays free to compute, and to take Ctrl-C while it waits."""
+    """The program's thread stays free to compute, and to take Ctrl-C while it waits.
+
+    A profiler sees only its own thread unless told otherwise, so the start of a queued task and the
+    wait for it are named too, on the threads that start and wait.
+    """
 
     def __init__(self, mesh: Mesh, lane: Lane) -> None:
         self._mesh, self._heartbeat, self._lane = mesh, mesh.heartbeat, lane
@@ -81,10 +93,16 @@ class Worker:
         mesh.resources.callback(self._stop)
 
     def submit(self, phase: str, task: Callable[..., Any], *args: Any) -> Handle:
+        if is_profiling():
+            with span(f"{phase} (start)"):
+                return self._enqueue(phase, task, args)
+        return self._enqueue(phase, task, args)
+
+    def _enqueue(self, phase: str, task: Callable[..., Any], args: tuple) -> Handle:
         if self._heartbeat.fault:
             raise self._fault(phase)
         self._lane.entered += 1
-        handle = Handle(self._lane)
+        handle = Handle(self._lane, phase)
         self._queue.put((handle, torch.is_inference_mode_enabled(), phase, task, args))
         return handle
 
@@ -105,7 +123,11 @@ class Worker:
         if self._heartbeat.fault:
             raise self._fault(phase)
         try:
-            result = task(*args)
+            if is_profiling():
+                with span(phase):
+                    result = task(*args)
+            else:
+                result = task(*args)
         except MismatchError:
             lane.finished += 1
             raise
