@@ -8,6 +8,7 @@ from gradwire.integrations.backend import register as _register_backend
 from gradwire.parallel.attach import attach
 from gradwire.parallel.batch_norm import sync_batch_norm
 from gradwire.parallel.classifier import ShardedClassifier
+from gradwire.parallel.diagnose import diagnose
 from gradwire.parallel.replicate import replicate
 from gradwire.parallel.shard import shard
 from gradwire.parallel.stats import stats
@@ -28,6 +29,7 @@ __all__ = [
     "all_reduce",
     "attach",
     "clip_grad_norm",
+    "diagnose",
     "full_state_dict",
     "init",
     "load",

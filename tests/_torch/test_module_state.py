@@ -1,0 +1,28 @@
+import torch
+from torch import nn
+
+from gradwire._torch.module_state import drop_backward_hooks, is_fsdp_managed
+
+
+def test_backward_hooks_are_dropped():
+    layer, fired = nn.Linear(2, 2), []
+    layer.register_full_backward_hook(lambda *_: fired.append("after"))
+    layer.register_full_backward_pre_hook(lambda *_: fired.append("before"))
+    layer(torch.ones(2, requires_grad=True)).sum().backward()
+    drop_backward_hooks(layer)
+    layer(torch.ones(2, requires_grad=True)).sum().backward()
+    assert fired == ["before", "after"]
+
+
+def check_the_mark():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = nn.Sequential(nn.Linear(2, 2))
+    assert not is_fsdp_managed(model)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    assert all(map(is_fsdp_managed, model.modules()))
+
+
+def test_fsdp_marks_its_modules(ranks):
+    ranks(2).run(check_the_mark)
