@@ -244,13 +244,17 @@ def test_gloo_on_loopback_across_hosts(doctor):
 
 
 def die_when_measuring():
-    links.measure_links = lambda *_: os._exit(1)
+    def measure_links(*args, real=links.measure_links):
+        dist.barrier()
+        return os._exit(1) if dist.get_rank() == 1 else real(*args)
+
+    links.measure_links, roll_call._PARTING_SECONDS = measure_links, 0
 
 
 @pytest.mark.slow
 def test_a_rank_that_dies_later_ends_in_a_report(doctor):
-    report = the_report(doctor(rank(0), rank(1, before=die_when_measuring)))
-    assert list(report.problems) == ["measurement"] and json.loads(report.out)["transport"]
+    report = the_report(doctor(*(rank(each, before=die_when_measuring) for each in (0, 1))))
+    assert "rank 1 (host" in report.problems["measurement"] and json.loads(report.out)["transport"]
 
 
 def hang_when_resolving():

@@ -66,6 +66,11 @@ class Heartbeat:
         self.declare(otherwise)
         return self.fault
 
+    def dead(self) -> list[str]:
+        """The names of the peers that went without a farewell, whether or not anyone needs them."""
+        peers = self._peers.values()
+        return [peer.name for peer in peers if peer.closed and not peer.report.farewell]
+
     def leave(self, farewell: str) -> None:
         """Says goodbye, and stays until the peers have finished what this rank has finished.
 

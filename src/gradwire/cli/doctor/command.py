@@ -167,7 +167,17 @@ class _Visit:
             )
             raise CheckError(Problem(kind, f"{doing} failed: {error}", cure)) from None
         except (RuntimeError, OSError, ImportError) as error:
-            raise CheckError(Problem(kind, f"{doing} failed: {_gist(error)}", cure)) from None
+            cause = self._lost_rank() or _gist(error)
+            raise CheckError(Problem(kind, f"{doing} failed: {cause}.", cure)) from None
+
+    def _lost_rank(self) -> str | None:
+        """What the heartbeat makes of an error: one from a stock collective names no rank."""
+        if self._report.transport is None:
+            return None
+        heartbeat, deadline = communicator().mesh.heartbeat, time.monotonic() + _GRACE_SECONDS
+        while not (heartbeat.fault or heartbeat.dead()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return heartbeat.fault or ", ".join(f"{name} died" for name in heartbeat.dead())
 
     def _conclude(self) -> None:
         roll = self._roll
@@ -196,6 +206,6 @@ class _Visit:
 def _gist(error: Exception) -> str:
     """An error's first line, without the place in C++ that raised it."""
     if isinstance(error, RankError):
-        return str(error)
+        return str(error).rstrip(".")
     line = str(error).strip().partition("\n")[0] or type(error).__name__
-    return re.sub(r"\[[^]]*\.(?:cc|cpp|h):[0-9]+\] ?", "", line)
+    return re.sub(r"\[[^]]*\.(?:cc|cpp|h):[0-9]+\] ?", "", line).rstrip(".")

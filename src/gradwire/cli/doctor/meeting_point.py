@@ -36,15 +36,15 @@ class MeetingPoint:
     server: dist.Store | None
     """Set in the process that serves the store, which therefore has to leave last."""
     loopback: bool
-    """Whether the address leads, from here, back to this host alone."""
+    """Whether the address is loopback here, though some ranks may be on other hosts."""
 
 
 def reach(launch: Launch, token: str, deadline: float) -> MeetingPoint:
     """`token` is unique to this process, and `deadline` is a value of `time.monotonic`."""
     if launch.size == 1:
-        return MeetingPoint(dist.HashStore(), None, True)
+        return MeetingPoint(dist.HashStore(), None, False)
     addresses = _resolve(launch)
-    loopback = all(map(is_loopback, addresses))
+    loopback = all(map(is_loopback, addresses)) and launch.local_size != launch.size
     torchrun_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     patience = timedelta(seconds=max(deadline - time.monotonic(), _REPLY_SECONDS))
     server = None
