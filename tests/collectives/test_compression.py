@@ -17,6 +17,7 @@ from gradwire.collectives.compression import parse
         ("2_bits", 2),
         ("BF16", "bf16"),
         ("fp 16", "fp16"),
+        ("Auto ", "auto"),
     ],
 )
 def test_spellings(text, bits):
@@ -44,11 +45,21 @@ def test_a_wrong_value_lists_the_right_ones(value):
         ({"overrides": "head"}, "mapping"),
         ({"overrides": {"head": 1}}, "None \\(exact\\), 2 to 8"),
         ({"overrides": {"head": Compression(exclude="x")}}, "outer"),
+        ({"overrides": {"head": "auto"}}, "None \\(exact\\), 2 to 8"),
+        ({"overrides": {"head": Compression(bits="auto")}}, "such a width"),
+        ({"overrides": {"head": "9bit/128"}}, "None \\(exact\\), 2 to 8"),
+        ({"overrides": {"head": "4bit/0"}}, "integer from 1"),
     ],
 )
 def test_wrong_fields(options, message):
     with pytest.raises(ValueError, match=message):
         Compression(**options)
+
+
+def test_overrides_take_the_formats_that_stats_shows():
+    shown = Compression(overrides={"a": "exact", "b": "5bit/64", "c": "bf16/32"})
+    formats = {"b": Compression(bits=5, block=64), "c": Compression(bits="bf16", block=32)}
+    assert shown == Compression(overrides={"a": None, **formats})
 
 
 def test_is_a_frozen_value():

@@ -59,3 +59,9 @@ def test_exclusion_beats_overrides_and_the_first_override_wins():
 def test_a_pattern_that_matches_nothing_is_an_error(options, message):
     with pytest.raises(ValueError, match=message):
         formats(Awkward(), **options)
+
+
+def test_a_name_with_wildcard_characters_matches_itself():
+    model = nn.ModuleDict({"heads[0]": nn.Linear(40, 40)})
+    plan = make_plan(model, Compression(overrides={"heads[0].weight": 6}), set(model.parameters()))
+    assert [str(choice.format) for choice in plan.values()] == ["6bit/128", "exact"]

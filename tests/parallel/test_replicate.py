@@ -368,3 +368,13 @@ def check_scratch_is_flat():
 
 def test_buffers_are_reused(ranks):
     ranks(2).run(check_scratch_is_flat)
+
+
+def check_traced():
+    traced = gw.replicate(torch.jit.trace(mlp(), batch(0)), compression="8bit")
+    plain = gw.replicate(mlp(), compression="8bit")
+    torch.testing.assert_close(backward(traced), backward(plain))
+
+
+def test_a_traced_model(ranks):
+    ranks(2).run(check_traced)

@@ -39,8 +39,9 @@ def averages_over_active_ranks(ddp: DistributedDataParallel) -> bool:
 
 def without_compiler(model: nn.Module) -> nn.Module:
     """The module that `torch.compile` wrapped, or `model` itself."""
-    while (inner := model._modules.get("_orig_mod")) is not None:
-        model = inner
+    # The `_modules` of a TorchScript model is no dict, and has no `get`.
+    while "_orig_mod" in model._modules:
+        model = model.get_submodule("_orig_mod")
     return model
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from gradwire.codecs import COMPRESSIBLE, Run
 from gradwire.collectives.communicator import Communicator, communicator
-from gradwire.collectives.compression import Compression, format_of, parse, settings_of
+from gradwire.collectives.compression import AUTO, Compression, format_of, parse, settings_of
 from gradwire.collectives.signature import Signature
 from gradwire.collectives.worker import Handle
 
@@ -124,6 +124,11 @@ def _plan(
     policy, count = parse(compression), math.prod(shape)
     runs: tuple[Run, ...] = ()
     if policy is not None:
+        if policy.bits == AUTO:
+            raise ValueError(
+                "compression='auto' measures a model's steps, and all_reduce has only a tensor. "
+                "Name a width, such as the one that `gradwire doctor` advises."
+            )
         if policy.exclude or policy.overrides:
             raise ValueError(
                 "exclude and overrides name a model's parameters, and all_reduce has only a "

@@ -12,6 +12,8 @@ from gradwire.codecs import Format
 
 Pattern = str | type[nn.Module]
 
+AUTO = "auto"
+
 _WIDTHS = "2 to 8 bits (as 4 or '4bit'), 'bf16' or 'fp16'"
 _LARGEST_BLOCK = 2**31 - 1
 
@@ -21,12 +23,13 @@ class Compression:
     """How gradients are compressed.
 
     Args:
-        bits: 2 to 8, `"bf16"` or `"fp16"`.
+        bits: 2 to 8, `"bf16"`, `"fp16"` or `"auto"`.
         block: how many neighbouring values share a scale.
         min_size: tensors with fewer elements go exact, as do 1-D parameters.
         exclude: name globs or module classes whose parameters go exact.
         overrides: maps such patterns to a width, to None (exact) or to a `Compression`, whose
             `bits` and `block` count. The first match wins, whatever the parameter's size.
+            `stats(model).plan` is such a mapping, which pins every parameter.
     """
 
     bits: int | str
@@ -44,10 +47,11 @@ class Compression:
         exclude: Pattern | Iterable[Pattern] = (),
         overrides: Mapping[Any, Any] | Iterable[tuple[Pattern, Any]] | None = None,
     ) -> None:
-        width = _width(bits)
+        width = AUTO if _spelled(bits) == AUTO else _width(bits)
         if width is None:
             raise ValueError(
-                f"bits={bits!r} is not accepted. Use {_WIDTHS}; for none, pass compression=None."
+                f"bits={bits!r} is not accepted. Use 'auto', {_WIDTHS}; for none, pass "
+                "compression=None."
             )
         if isinstance(exclude, str) or not isinstance(exclude, Iterable):
             exclude = (exclude,)
@@ -88,17 +92,21 @@ def parse(compression: object) -> Compression | None:
     """The policy that a `compression=` argument stands for."""
     if compression is None or isinstance(compression, Compression):
         return compression
-    if isinstance(compression, str) and (width := _width(compression)) is not None:
-        return Compression(bits=width)
+    if isinstance(compression, str) and (_width(compression) or _spelled(compression) == AUTO):
+        return Compression(bits=compression)
     raise ValueError(
         f"compression={compression!r} is not accepted. Use None (exact), '2bit', '3bit', '4bit', "
-        "'5bit', '6bit', '7bit', '8bit', 'bf16', 'fp16' or a gradwire.Compression."
+        "'5bit', '6bit', '7bit', '8bit', 'bf16', 'fp16', 'auto' or a gradwire.Compression."
     )
+
+
+def _spelled(value: object) -> str:
+    return "".join(value.lower().split()) if isinstance(value, str) else ""
 
 
 def _width(value: Any) -> int | str | None:
     if isinstance(value, str):
-        text = "".join(value.lower().split())
+        text = _spelled(value)
         if text in ("bf16", "fp16"):
             return text
         match = re.fullmatch(r"([2-8])[-_]?bits?", text)
@@ -131,18 +139,20 @@ def _pattern(argument: str, value: Any) -> Pattern:
 
 
 def _override(pattern: Pattern, value: Any, block: int) -> Compression | None:
-    if value is None:
+    if value is None or _spelled(value) == "exact":
         return None
-    if isinstance(value, Compression):
+    if isinstance(value, Compression) and value.bits != AUTO:
         if value.exclude or value.overrides:
             raise ValueError(
                 f"The override for {pattern!r} has patterns of its own. Move them to the outer "
                 "Compression."
             )
         return value
-    if _width(value) is None:
+    planned = re.fullmatch(r"(.+)/([0-9]+)", _spelled(value))  # as in `stats(model).plan`
+    bits, block = (planned[1], int(planned[2])) if planned else (value, block)
+    if _width(bits) is None:
         raise ValueError(
             f"The override {value!r} for {pattern!r} is not accepted. Use None (exact), {_WIDTHS}, "
-            "or a Compression."
+            "or a Compression of such a width."
         )
-    return Compression(bits=value, block=block)
+    return Compression(bits=bits, block=block)

@@ -1,6 +1,5 @@
 """Reduces the buckets of one DDP model as backward fills them."""
 
-import time
 import weakref
 from typing import Any, NamedTuple
 
@@ -11,11 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradwire._torch import autograd
 from gradwire._torch import ddp as ddp_internals
-from gradwire.codecs import Run
+from gradwire.codecs import Format, Run
 from gradwire.collectives.communicator import Communicator
 from gradwire.collectives.signature import Signature
 from gradwire.collectives.worker import Handle
 from gradwire.parallel import layout
+from gradwire.parallel.auto.tuner import Tuner
 from gradwire.parallel.plan import Choice, runs_of
 from gradwire.parallel.stats import Meter, Step
 
@@ -24,7 +24,7 @@ _ACTIVE = Signature("the count of ranks that have not joined")
 
 
 class _Bucket(NamedTuple):
-    members: tuple[int, ...]
+    members: tuple[tuple[int, Format], ...]
     signature: Signature
     runs: tuple[Run, ...]
 
@@ -39,8 +39,9 @@ class BucketReducer:
         plan: dict[nn.Parameter, Choice],
         serial: int,
         ordered: bool | None = None,
+        tuner: Tuner | None = None,
     ) -> None:
-        self.meter = Meter(comm, list(plan.values()))
+        self.meter = Meter(comm, list(plan.values()), tuner)
         self.unverified: set[nn.Parameter] = set()
         """Parameters whose layout may have changed between DDP's construction and ours."""
         # DDP's C++ reducer holds this object, and the garbage collector cannot see that cycle.
@@ -52,6 +53,7 @@ class BucketReducer:
         self._handles: list[Handle] = []
         self._last_index: int | None = None
         self._divisor = comm.size
+        self._device = ddp.device
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         index, values = bucket.index(), bucket.buffer()
@@ -61,9 +63,12 @@ class BucketReducer:
         if values.is_sparse:
             future = self._reduce_sparse(values)
         else:
-            parameters = bucket.parameters()
+            parameters: list = bucket.parameters()
             if self.unverified and autograd.in_backward():
                 self._verify_layouts(parameters, values)
+            if tuner := self.meter.measuring:
+                choices = [self._plan[parameter] for parameter in parameters]
+                tuner.observe(zip(choices, _stretches(parameters, values), strict=True), values)
             known = self._describe(index, parameters)
             if self._comm.uses_nccl(values):
                 self._compare_once(index, known.signature)
@@ -90,7 +95,7 @@ class BucketReducer:
             self._divisor = int(self._comm.run(self._comm.all_reduce, _ACTIVE, active, (), 1))
 
     def _describe(self, index: int, parameters: list) -> _Bucket:
-        members = tuple(map(id, parameters))
+        members = tuple((id(each), self._plan[each].format) for each in parameters)
         known = self._buckets.get(index)
         if known is None or known.members != members:
             choices = [self._plan[parameter] for parameter in parameters]
@@ -101,7 +106,7 @@ class BucketReducer:
             details = {
                 "model": self._serial,
                 "bucket": index,
-                "contents": [choice.name for choice in choices],
+                "contents": [f"{choice.name} {choice.format}" for choice in choices],
             }
             known = self._buckets[index] = _Bucket(members, Signature(PHASE, details), runs)
         return known
@@ -134,8 +139,7 @@ class BucketReducer:
         if any(parameter.is_complex() for parameter in parameters):
             self.unverified.difference_update(parameters)
             return
-        stretches = values.split([parameter.numel() for parameter in parameters])
-        for parameter, stretch in zip(parameters, stretches, strict=True):
+        for parameter, stretch in zip(parameters, _stretches(parameters, values), strict=True):
             if parameter not in self.unverified:
                 continue
             agrees = layout.bucket_agrees(parameter, stretch)
@@ -149,8 +153,12 @@ class BucketReducer:
                     )
 
     def _wait(self) -> None:
-        start = time.perf_counter()
         handles, self._handles = self._handles, []
-        for handle in handles:
-            handle.wait()
-        self.meter.step.waited += time.perf_counter() - start
+        with self.meter.waiting(self._device):
+            for handle in handles:
+                handle.wait()
+
+
+def _stretches(parameters: list, values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Each parameter's part of its bucket, which holds a complex number as two real ones."""
+    return values.split([each.nbytes // values.itemsize for each in parameters])

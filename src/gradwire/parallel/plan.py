@@ -1,26 +1,34 @@
 """Decides, parameter by parameter, how gradients travel."""
 
 import difflib
+import math
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import accumulate
 
 from torch import nn
 
 from gradwire.codecs import COMPRESSIBLE, EXACT, Format, Run
-from gradwire.collectives.compression import Compression, Pattern, format_of
+from gradwire.collectives.compression import AUTO, Compression, Pattern, format_of
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_WILDCARD = re.compile(r"[*?[]")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Choice:
-    """One parameter's line of the plan."""
+    """One parameter's line of the plan. With the reason `AUTO`, it is for a tuner to fill in."""
 
     name: str
     shape: tuple[int, ...]
     format: Format
     reason: str
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
 
 
 @dataclass
@@ -28,6 +36,8 @@ class _Identity:
     """All that a pattern can match a parameter by. A tied parameter has several names."""
 
     names: list[str] = field(default_factory=list)
+    paths: set[str] = field(default_factory=set)
+    """Its names, and those of the modules around it."""
     owners: list[nn.Module] = field(default_factory=list)
     """The modules that hold it, directly or through their children."""
     sparse: bool = False
@@ -35,7 +45,9 @@ class _Identity:
     def matches(self, pattern: Pattern) -> bool:
         if not isinstance(pattern, str):
             return any(isinstance(owner, pattern) for owner in self.owners)
-        return any(
+        if pattern in self.paths:
+            return True
+        return _WILDCARD.search(pattern) is not None and any(
             fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for name in self.names
         )
 
@@ -86,6 +98,7 @@ def _identify(model: nn.Module) -> dict[nn.Parameter, _Identity]:
     for name, parameter in model.named_parameters(remove_duplicate=False):
         identity = identities.setdefault(parameter, _Identity())
         identity.names.append(plain_name(name))
+        identity.paths.update(accumulate(identity.names[-1].split("."), "{}.{}".format))
         path = name.split(".")
         identity.owners += [modules[".".join(path[:depth])] for depth in range(len(path))]
         holder = identity.owners[-1]
@@ -125,8 +138,10 @@ def _choose(
         return EXACT, "1-D"
     elif count < policy.min_size:
         return EXACT, "small"
+    elif policy.bits == AUTO:
+        format, reason = Format(8, policy.block), AUTO  # the widest that a tuner may choose
     else:
         format, reason = format_of(policy), ""
     if format != EXACT and format.nbytes(count, parameter.dtype) >= count * parameter.itemsize:
         return EXACT, f"{format} would be no smaller"
-    return format, reason
+    return EXACT if reason == AUTO else format, reason

@@ -48,7 +48,8 @@ def replicate(
     """Wraps `model` so that its gradients are averaged over all ranks during backward.
 
     Args:
-        compression: None (exact), `"2bit"` to `"8bit"`, `"bf16"`, `"fp16"` or a `Compression`.
+        compression: None (exact), `"2bit"` to `"8bit"`, `"bf16"`, `"fp16"`, a `Compression`, or
+            `"auto"` to measure the first steps and choose.
         precision: `"bf16"` or `"fp16"`, to run forward under autocast. Outputs are fp32.
         ordered: whether exact sums must follow rank order. On the CPU they always do.
         ddp_kwargs: passed on to `DistributedDataParallel`.

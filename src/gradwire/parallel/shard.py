@@ -82,7 +82,7 @@ def shard(
         chosen = choose_units(root, units)
     details = {**settings_of(policy), **vars(settings), "ordered": ordered, "units": list(chosen)}
     comm.run(comm.agree, Signature(_SET_UP, details | describe(plan)))
-    _apply(root, settings, plan, chosen, ignored, ordered)
+    _apply(root, settings, policy, plan, chosen, ignored, ordered)
     return model
 
 
@@ -144,6 +144,7 @@ def _unshardable(plan: dict[nn.Parameter, Choice]) -> dict[nn.Parameter, Choice]
 def _apply(
     model: nn.Module,
     settings: _Settings,
+    policy: Compression | None,
     plan: dict[nn.Parameter, Choice],
     units: dict[str, nn.Module],
     ignored: set[str],
@@ -179,7 +180,9 @@ def _apply(
         module.register_forward_pre_hook(gradients[-1].count_call)
 
     unset = comm.share(Signature(_SET_UP), start.unset)[0]
-    reducer = ShardReducer(comm, settings.group_size, gradients, whole, serial, ordered)
+    reducer = ShardReducer(
+        comm, settings.group_size, gradients, whole, serial, policy, ordered, device
+    )
     sharded = Sharded(model, comm, modules, reducer, strides, ignored, unset)
     sharded.hooks = fsdp.hooks_of(model) - hooks_before
     set_precision(model, settings.precision, device)

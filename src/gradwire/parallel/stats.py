@@ -1,15 +1,19 @@
 """What a model's last step sent, and the plan it followed."""
 
 import io
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from gradwire._torch.ddp import without_compiler
 from gradwire.collectives.communicator import Communicator
+from gradwire.parallel.auto.tuner import Tuner
 from gradwire.parallel.plan import Choice
+from gradwire.transport import streams
 
 METER = "_gradwire_meter"
 """The attribute under which a model carries a function that returns its `Meter`."""
@@ -24,16 +28,35 @@ class Step:
 
 
 class Meter:
-    """Counts the gradient traffic of one model."""
+    """Counts the gradient traffic of one model, and keeps its tuner, if it has one, informed."""
 
-    def __init__(self, comm: Communicator, choices: list[Choice]) -> None:
-        self.comm, self.choices = comm, choices
+    def __init__(self, comm: Communicator, choices: list[Choice], tuner: Tuner | None) -> None:
+        self.comm, self.choices, self.tuner = comm, choices, tuner
         self.step = Step()
         self.steps = 0
 
+    @property
+    def measuring(self) -> Tuner | None:
+        """The tuner, until it has decided."""
+        return self.tuner if self.tuner and self.tuner.measuring else None
+
     def start_step(self) -> None:
+        """The formats of `choices` may change here, and nowhere else in a step."""
+        if tuner := self.measuring:
+            tuner.start_step(self.step.waited)
         self.step = Step()
         self.steps += 1
+
+    @contextmanager
+    def waiting(self, device: torch.device) -> Iterator[None]:
+        """Times a wait for communication. On a GPU it is a stream that waits, and not the host."""
+        if measuring := self.measuring:
+            streams.drain(device)
+        start = time.perf_counter()
+        yield
+        if measuring:
+            streams.drain(device)
+        self.step.waited += time.perf_counter() - start
 
     @contextmanager
     def counting(self, step: Step, uncompressed: int | None) -> Iterator[None]:
@@ -64,6 +87,8 @@ class Stats:
     reasons: Mapping[str, str]
     """Why, for the parameters that do not follow the policy's own width."""
     shapes: Mapping[str, tuple[int, ...]]
+    auto: str = ""
+    """Under `compression="auto"`, what it chose and why."""
 
     def __repr__(self) -> str:
         from rich import box
@@ -83,13 +108,17 @@ class Stats:
             f"step {self.steps}: sent {self.bytes_sent:,} bytes for {self.bytes_uncompressed:,}"
             f"{ratio}, {self.bytes_between_hosts:,} of them to other hosts; "
             f"waited {self.wait_seconds * 1e3:.1f} ms\ntransport: {self.transport}"
-        )
+        ) + (f"\nauto: {self.auto}" if self.auto else "")
+
+
+def meter_of(module: nn.Module) -> Meter | None:
+    find = vars(module).get(METER)
+    return None if find is None else find()
 
 
 def stats(model: nn.Module) -> Stats:
     """What this rank sent in the last step of `model`, and how each parameter travels."""
-    find = vars(without_compiler(model)).get(METER) if isinstance(model, nn.Module) else None
-    meter: Meter | None = find() if find is not None else None
+    meter = meter_of(without_compiler(model)) if isinstance(model, nn.Module) else None
     if meter is None:
         raise ValueError(
             f"gradwire does not reduce this {type(model).__name__}. Pass the model that "
@@ -106,4 +135,5 @@ def stats(model: nn.Module) -> Stats:
         plan={choice.name: str(choice.format) for choice in choices},
         reasons={choice.name: choice.reason for choice in choices if choice.reason},
         shapes={choice.name: choice.shape for choice in choices},
+        auto=meter.tuner.reason if meter.tuner else "",
     )

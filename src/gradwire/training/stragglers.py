@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwire.parallel.stats import METER
+from gradwire.parallel.stats import meter_of
 
 
 class _Reach(torch.autograd.Function):
@@ -74,7 +74,7 @@ class Stragglers:
 
 def _steps(ddp: nn.Module) -> int | None:
     """How many reductions gradwire has made for `ddp`, if it makes them."""
-    meter = vars(ddp).get(METER, lambda: None)()
+    meter = meter_of(ddp)
     return None if meter is None else meter.steps
 
 

@@ -15,6 +15,12 @@ def on_gpu(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
 
 
+def drain(device: torch.device) -> None:
+    """Blocks the host until the current stream of `device`, if that is a GPU, is idle."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
 class Streams:
     """A side stream on one GPU. "Current" is the calling thread's stream on that GPU."""
 

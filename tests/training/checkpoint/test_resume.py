@@ -107,44 +107,6 @@ def test_weights_gathered_by_a_forward_pass_are_dropped(ranks, tmp_path):
     ranks(2).run(with_gathered_weights, tmp_path)
 
 
-class Residual:
-    def __init__(self, **state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
-
-
-def compression_state(path):
-    rank = dist.get_rank()
-    own = {"plan": {"0.weight": rank}, "residuals": {"0.weight": torch.full((rank + 1,), 2.0)}}
-
-    def model(verb, **state):
-        wrapped = verb(models.mlp())
-        vars(wrapped)["_gradwire_state"] = holder = Residual(**state)
-        return {"model": wrapped}, holder
-
-    gw.save(path, model(gw.replicate, **own)[0])
-    gw.load(path, {"model": models.mlp()})
-    for verb, expected in [
-        (gw.replicate, own),
-        (gw.shard, {"plan": {"0.weight": 0}, "residuals": {}}),
-    ]:
-        state, holder = model(verb)
-        gw.load(path, state)
-        assert_same(holder.state, expected)
-    gw.save(path, {"model": models.mlp()})
-    gw.load(path, state)
-    assert_same(holder.state, expected)
-
-
-def test_compression_state_is_per_rank_and_optional(ranks, tmp_path):
-    ranks(2).run(compression_state, tmp_path)
-
-
 class Factored(torch.optim.Optimizer):
     """Keeps a value for each row, and so state of another shape than its parameter."""
 

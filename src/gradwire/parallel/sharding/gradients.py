@@ -1,9 +1,8 @@
 """Reduces the gradients of a sharded model, unit by unit, while backward goes on."""
 
-import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,8 +13,10 @@ from gradwire._torch import autograd, fsdp
 from gradwire.codecs import EXACT, Format, Run
 from gradwire.collectives import scatter
 from gradwire.collectives.communicator import Communicator
+from gradwire.collectives.compression import Compression
 from gradwire.collectives.signature import Signature
 from gradwire.collectives.worker import Handle
+from gradwire.parallel.auto.tuner import tuner_for
 from gradwire.parallel.buckets import PHASE
 from gradwire.parallel.plan import Choice
 from gradwire.parallel.rows import row_counts
@@ -88,13 +89,16 @@ class ShardReducer:
         units: Sequence[UnitGradients],
         whole: Mapping[nn.Parameter, Choice],
         serial: int,
+        policy: Compression | None,
         ordered: bool | None,
+        device: torch.device,
     ) -> None:
         self.units, self.whole = units, whole
         choices = [choice for unit in units for choice in unit.choices.values()]
-        self.meter = Meter(comm, [*choices, *whole.values()])
+        tuner = tuner_for(policy, comm, choices, shards, ordered)
+        self.meter = Meter(comm, [*choices, *whole.values()], tuner)
         self._comm, self._shards, self._serial = comm, shards, serial
-        self._ordered = ordered
+        self._ordered, self._device = ordered, device
         self._started = False
         self._used: set[fsdp.Shard] = set()
         self._flying: deque[Handle] = deque()
@@ -158,12 +162,15 @@ class ShardReducer:
         packing = _packing(tuple((each.shape, each.format) for each in choices), self._shards)
         like = members[0].parameter
         rows = torch.empty(self._shards, packing.width, dtype=like.dtype, device=like.device)
+        if tuner := self.meter.measuring:
+            tuner.observe(zip(choices, map(unit.held.get, members), strict=True), rows)
         for shard, start, counts in zip(members, packing.starts, packing.counts, strict=True):
             if (grad := unit.held.pop(shard, None)) is not None:
                 self._used.add(shard)
             _pack(grad, rows[:, start : start + counts[0]], counts)
         unit.held.clear()
-        signature = self._signature(f"unit {unit.name!r}", tuple(each.name for each in choices))
+        contents = tuple(f"{each.name} {each.format}" for each in choices)
+        signature = self._signature(f"unit {unit.name!r}", contents)
         handle = self._comm.submit(self._reduce, signature, rows, packing.runs, self.meter.step)
         self._flying.append(handle)
         self._sent.append((members, packing, handle))
@@ -203,11 +210,8 @@ class ShardReducer:
             self._started = True
             self.meter.start_step()
 
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.meter.step.waited += time.perf_counter() - start
+    def _waiting(self) -> AbstractContextManager[None]:
+        return self.meter.waiting(self._device)
 
 
 @lru_cache(maxsize=4096)

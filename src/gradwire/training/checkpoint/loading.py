@@ -140,8 +140,7 @@ class _Loading:
         saved = matching.saved(f"state/{name}")
         if kind == "model":
             self._rest.append(models.prepare(name, thing, saved, matching))
-            if found := models.prepare_compression(f"compression/{name}", thing, matching):
-                self._objects.append(objects.Filling(f"The compression of {name}", *found))
+            self._rest += models.prepare_compression(f"compression/{name}", thing, matching)
         elif kind == "optimizer":
             self._rest.append(optimizers.prepare(name, thing, saved, parameters, matching))
         elif kind == "object":

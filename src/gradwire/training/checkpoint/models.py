@@ -1,4 +1,4 @@
-"""Models in a checkpoint: their state dicts under plain keys, and their compression state."""
+"""Models in a checkpoint: their state dicts under plain keys, and their automatic plans."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -8,14 +8,11 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwire._torch.ddp import without_compiler
 from gradwire._torch.replicas import managed_parameters
+from gradwire.parallel.auto.tuner import Tuner
+from gradwire.parallel.stats import meter_of
 from gradwire.parallel.unwrap import bare, plain_keys, shardings
-from gradwire.training.checkpoint import values
 from gradwire.training.checkpoint.matching import Matching
-from gradwire.training.checkpoint.values import Stored, StoredSparse
-
-_COMPRESSION = "_gradwire_state"
 
 
 def replicated_parameters(things: Mapping[str, Any]) -> set[torch.Tensor]:
@@ -71,33 +68,23 @@ def prepare(name: str, model: nn.Module, saved: Any, matching: Matching) -> Call
 
 
 def capture_compression(model: nn.Module) -> dict[str, Any] | None:
-    holder = vars(without_compiler(model)).get(_COMPRESSION)
-    return None if holder is None else {"verb": _verb(model), "state": holder.state_dict()}
+    plans = {path: tuner.state_dict() for path, tuner in _tuners(model).items()}
+    return {"auto": plans} if plans else None
 
 
-def prepare_compression(
-    entry: str, model: nn.Module, matching: Matching
-) -> tuple[Any, dict[str, Any]] | None:
-    """The holder of the model's compression state, and what it is to load."""
-    holder = vars(without_compiler(model)).get(_COMPRESSION)
-    if holder is None or entry not in matching.reader.entries:
-        return None
-    saved = matching.saved(entry)
-    if saved is None:
-        return None
-    if matching.same_size and saved["verb"] == _verb(model):
-        return holder, matching.reader.read_all(saved["state"])
-    first = matching.reader.value(entry)
-    return None if first is None else (holder, _without_tensors(first["state"]))
+def prepare_compression(entry: str, model: nn.Module, matching: Matching) -> list[Callable]:
+    """A saved plan counts only for a model that leaves the choice to `compression="auto"`."""
+    saved = matching.reader.value(entry) if entry in matching.reader.entries else None
+    plans = saved["auto"] if saved else {}
+    return [
+        partial(tuner.load_state_dict, plans[path])
+        for path, tuner in _tuners(model).items()
+        if path in plans
+    ]
 
 
-def _verb(model: nn.Module) -> str:
-    return "shard" if shardings(model) else "replicate"
-
-
-def _without_tensors(state: dict[Any, Any]) -> dict[Any, Any]:
-    return {
-        key: _without_tensors(each) if isinstance(each, dict) else each
-        for key, each in state.items()
-        if isinstance(each, dict) or not values.leaves(each, Stored | StoredSparse)
-    }
+def _tuners(model: nn.Module) -> dict[str, Tuner]:
+    """Those of `model` and of its parts, by the path that each has with no wrapper."""
+    meters = {f"{name}." if name else "": meter_of(each) for name, each in model.named_modules()}
+    tuners = {key: meter.tuner for key, meter in meters.items() if meter and meter.tuner}
+    return {path.rstrip("."): tuners[key] for key, path in plain_keys(model, tuners).items()}

@@ -1,0 +1,1 @@
+"""`compression="auto"`: `tuner` watches the first steps, `probe` measures, `decision` chooses."""

@@ -1,0 +1,184 @@
+"""Measures a model's first steps, and then sets the formats of its open parameters."""
+
+import statistics
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gradwire.codecs import EXACT, Format
+from gradwire.collectives.communicator import Communicator
+from gradwire.collectives.compression import AUTO, Compression
+from gradwire.collectives.signature import Signature
+from gradwire.parallel.auto import probe
+from gradwire.parallel.auto.decision import (
+    WIDTHS,
+    Costs,
+    Decision,
+    Open,
+    Steps,
+    decide,
+    hidden_already,
+)
+from gradwire.parallel.plan import Choice
+
+_WARM_UP = 2
+"""DDP regroups its buckets in these steps, and an optimizer allocates its state."""
+
+EXACT_STEPS = _WARM_UP + 3
+
+
+class Tuner:
+    """Every rank makes the same calls. `shards` and `ordered` describe the model's reductions."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        choices: Iterable[Choice],
+        block: int,
+        shards: int | None,
+        ordered: bool | None,
+    ) -> None:
+        self._comm, self._block, self._shards, self._ordered = comm, block, shards, ordered
+        self._open = {choice.name: choice for choice in choices if choice.reason == AUTO}
+        self._steps, self._started = 0, 0.0
+        self._timings: list[tuple[float, float]] = []
+        """For each measured step, its length and its wait."""
+        self._reductions: list[list[Choice]] = []
+        self._samples: dict[str, torch.Tensor] = {}
+        self._like: torch.Tensor | None = None
+        self._restart()
+
+    @property
+    def measuring(self) -> bool:
+        return self._decision is None
+
+    @property
+    def reason(self) -> str:
+        if self._decision is None:
+            return f"exact for {EXACT_STEPS} steps, while it measures{self._note}"
+        return self._decision.reason + self._note
+
+    def start_step(self, waited: float) -> None:
+        """Before a step's first reduction. `waited` is the last step's wait for communication."""
+        now = time.perf_counter()
+        if self._steps > _WARM_UP:
+            self._timings.append((now - self._started, waited))
+        if self._steps == EXACT_STEPS:
+            self._apply(self._decide())
+        self._steps, self._started = self._steps + 1, now
+
+    def observe(
+        self, parts: Iterable[tuple[Choice, torch.Tensor | None]], like: torch.Tensor
+    ) -> None:
+        """Takes the members of one reduction, with this rank's gradients, before it starts."""
+        if self._steps != EXACT_STEPS:
+            return
+        self._reductions.append([])
+        for choice, gradient in parts:
+            self._reductions[-1].append(choice)
+            if choice.name in self._open:
+                self._like = like.new_empty(0)
+                if gradient is not None:
+                    self._samples[choice.name] = probe.sample(gradient, self._block)
+
+    def state_dict(self) -> dict[str, Any]:
+        decision = self._decision
+        return {
+            "placement": self._placement(),
+            "open": list(self._open),
+            "reason": decision.reason if decision else None,
+            "widths": dict(decision.widths) if decision else {},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["reason"] is None:
+            self._restart()
+        elif state["placement"] != self._placement():
+            self._restart(" (the checkpoint's plan was for other ranks, hosts or sharding)")
+        elif set(state["open"]) != self._open.keys():
+            self._restart(" (the checkpoint's plan was for other parameters)")
+        else:
+            self._restart(" (from a checkpoint)")
+            self._apply(Decision(state["reason"], state["widths"]))
+
+    def _placement(self) -> dict[str, Any]:
+        return {"hosts": list(self._comm.link.topology.host_of), "shards": self._shards}
+
+    def _restart(self, note: str = "") -> None:
+        self._note, self._steps, self._timings, self._reductions = note, 0, [], []
+        self._apply(None)
+        if self._comm.size == 1:
+            self._apply(Decision("exact, because one rank sends nothing", {}))
+
+    def _apply(self, decision: Decision | None) -> None:
+        self._decision = decision
+        self._samples.clear()
+        for name, choice in self._open.items():
+            choice.format, choice.reason = EXACT, AUTO
+            if decision is not None and name in decision.widths:
+                bits, why = decision.widths[name]
+                choice.format, choice.reason = Format(bits, self._block), f"{AUTO}: {why}"
+
+    def _decide(self) -> Decision:
+        if self._like is None:
+            return Decision("exact, because no gradient is open to compression", {})
+        counts = [sum(choice.count for choice in members) for members in self._reductions]
+        # The rank that comes last to a reduction waits for the link alone, and not for its peers.
+        by_step = list(zip(*self._share(self._timings), strict=True))
+        steps = Steps(
+            seconds=statistics.median(max(seconds for seconds, _ in ranks) for ranks in by_step),
+            waited=statistics.median(min(waited for _, waited in ranks) for ranks in by_step),
+            tail=counts[-1] / sum(counts),
+        )
+        if decision := hidden_already(steps):
+            return decision
+
+        # The size of the reduction that the average value travels in.
+        usual = sum(count * count for count in counts) // sum(counts)
+        seconds = probe.time_reductions(
+            self._comm, self._like, usual, self._block, self._shards, self._ordered
+        )
+        costs = Costs(*map(max, zip(*self._share(seconds), strict=True)))
+        errors = self._share(
+            {name: probe.squared_errors(each, self._block) for name, each in self._samples.items()}
+        )
+        sent = {choice.name: choice for members in self._reductions for choice in members}
+        parameters = {
+            name: Open(choice.count, _mean_errors([rank.get(name) for rank in errors]))
+            for name, choice in self._open.items()
+            if name in sent
+        }
+        others = sum(
+            choice.count * costs.at(_bits(choice.format))
+            for name, choice in sent.items()
+            if name not in self._open
+        )
+        return decide(steps, costs, others, parameters)
+
+    def _share(self, value: Any) -> list[Any]:
+        return self._comm.share(Signature(probe.PHASE), value)
+
+
+def tuner_for(
+    policy: Compression | None,
+    comm: Communicator,
+    choices: Iterable[Choice],
+    shards: int | None,
+    ordered: bool | None,
+) -> Tuner | None:
+    if policy is None or policy.bits != AUTO:
+        return None
+    return Tuner(comm, choices, policy.block, shards, ordered)
+
+
+def _mean_errors(by_rank: Sequence[list[float] | None]) -> dict[int, float]:
+    by_width = zip(*filter(None, by_rank), strict=True)
+    return {
+        bits: statistics.fmean(each) ** 0.5 for bits, each in zip(WIDTHS, by_width, strict=False)
+    }
+
+
+def _bits(format: Format) -> int | None:
+    return 16 if isinstance(format.bits, str) else format.bits
