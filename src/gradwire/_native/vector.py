@@ -82,6 +82,10 @@ class Vector:
         wide = self.lanes > 1
         return self.wrap(self.value.type([constant] * self.lanes) if wide else constant)
 
+    def of(self, numbers: Iterable[float]) -> Vector:
+        """A constant of this type, with a number for each lane."""
+        return self.wrap(self.value.type([ir.Constant(self.element, each) for each in numbers]))
+
     def spread(self, lanes: int) -> Vector:
         """This scalar in each of `lanes`."""
         if lanes == self.lanes:
@@ -111,6 +115,10 @@ class Vector:
             emit = builder.sitofp
         return self.wrap(emit(self.value, _type(element, self.lanes)))
 
+    def extend(self, element: Any) -> Vector:
+        """Each lane as a wider integer of the same sign. A true condition becomes -1."""
+        return self.wrap(self.builder.sext(self.value, _type(element, self.lanes)))
+
     def choose(self, if_true: Vector | float, if_false: Vector | float) -> Vector:
         """Selects lane by lane with this condition. One of the choices must be a Vector."""
         model = if_true if isinstance(if_true, Vector) else if_false
@@ -132,7 +140,7 @@ class Vector:
         return self._call(operation, self.value.type, self, self.like(other))
 
     def fold(self, operation: str) -> Vector:
-        """All lanes combined into a scalar."""
+        """All lanes combined into a scalar, as by `combine` or with "add"."""
         return self._call(f"vector.reduce.{operation}", self.element, self)
 
     def multiply_add(self, factor: Vector, term: Vector) -> Vector:

@@ -11,6 +11,9 @@ COMPRESSIBLE = (torch.float32, torch.float16, torch.bfloat16)
 ALIGNMENT = 4
 """Each run's encoding starts at a multiple of this many bytes."""
 
+ROTATED_BLOCK = 128
+"""Blocks of this size may be rotated, at 2 and 3 bits."""
+
 
 @dataclass(frozen=True)
 class Format:
@@ -27,6 +30,10 @@ class Format:
         if self.bits is None:
             return "exact"
         return f"{self.bits}{'bit' if isinstance(self.bits, int) else ''}/{self.block}"
+
+    @property
+    def rotates(self) -> bool:
+        return self.bits in (2, 3) and self.block == ROTATED_BLOCK
 
     def header_nbytes(self, count: int) -> int:
         """The size of the block headers, which come before the codes of `count` values."""

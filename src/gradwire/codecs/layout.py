@@ -9,9 +9,8 @@ import torch
 
 from gradwire.codecs.format import ALIGNMENT, COMPRESSIBLE, Run
 
-ROW = np.dtype(
-    [(name, np.int64) for name in ("start", "count", "bits", "block", "tile", "at", "codes", "pad")]
-)
+_COLUMNS = "start", "count", "bits", "block", "tile", "at", "codes", "pad", "rotates"
+ROW = np.dtype([(name, np.int64) for name in _COLUMNS])
 """One run in `Layout.table`. Its headers start at byte `at`, its codes at `codes`, and its
 padding at `pad`. `bits` is an integer width or one of the three codes below."""
 
@@ -101,7 +100,7 @@ def _row(run: Run, at: int, dtype: torch.dtype) -> tuple[int, ...]:
     codes = at + run.format.header_nbytes(run.count)
     pad = codes + run.format.code_nbytes(run.count, dtype)
     code = bits if isinstance(bits, int) else _BITS[bits]
-    return run.start, run.count, code, block, tile, at, codes, pad
+    return run.start, run.count, code, block, tile, at, codes, pad, run.format.rotates
 
 
 def _is_flat(tensor: torch.Tensor, size: int) -> bool:

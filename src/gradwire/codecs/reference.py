@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from gradwire.codecs import rotation
 from gradwire.codecs.format import COMPRESSIBLE, Format
 from gradwire.codecs.layout import Layout
 
@@ -82,7 +83,13 @@ def _encode(values: torch.Tensor, format: Format, dtype: torch.dtype, out: torch
     if format.bits is None:
         parts = [values.to(dtype)]
     elif isinstance(format.bits, int):
-        headers, codes = _quantise(_blocks(values.float(), format.block), format.bits, dtype)
+        blocks = _blocks(values.float(), format.block)
+        headers, codes = _quantise(blocks, format.bits, dtype)
+        if whole := _rotatable(count, format):
+            usable, *rotated = rotation.encode(blocks[whole], format.bits)
+            usable &= headers[whole, 1:] == 0  # The offset of a finite block whose range holds 0.
+            for part, replacement in zip((headers, codes), rotated, strict=True):
+                part[whole] = torch.where(usable, replacement, part[whole])
         parts = [headers, _pack(codes.flatten()[:count], format.bits)]
     else:
         headers, codes = _normalise(_blocks(values.float(), format.block), dtype)
@@ -103,11 +110,21 @@ def _decode(data: torch.Tensor, count: int, format: Format, dtype: torch.dtype) 
     headers = _flat_view(data[:split], torch.int32)
     if isinstance(format.bits, int):
         blocks = _blocks(_unpack(codes, count, format.bits), format.block)
-        values = _dequantise(headers.view(-1, 2), blocks, dtype)
+        headers, limit = headers.view(-1, 2), torch.finfo(dtype).max
+        values = _dequantise(headers, blocks)
+        if whole := _rotatable(count, format):
+            rotated = rotation.decode(headers[whole], blocks[whole], format.bits)
+            values[whole] = torch.where(headers[whole, :1] < 0, rotated, values[whole])
+        values = values.clamp(-limit, limit)
     else:
         blocks = _blocks(_flat_view(codes, _HALVES[format.bits]).float(), format.block)
         values = blocks * headers.view(torch.float32)[:, None]
     return values.flatten()[:count]
+
+
+def _rotatable(count: int, format: Format) -> slice | None:
+    """The blocks of a run that may be rotated: all but a ragged one."""
+    return slice(count // format.block) if format.rotates and count >= format.block else None
 
 
 def _flat_view(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -145,12 +162,11 @@ def _quantise(
     return headers, torch.where(finite, codes, top).to(torch.uint8)
 
 
-def _dequantise(headers: torch.Tensor, codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _dequantise(headers: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
     zero = headers[:, :1] & 0xFF
     scale = (headers[:, :1] & ~0xFF).view(torch.float32)
     offset = headers.view(torch.float32)[:, 1:]
-    limit = torch.finfo(dtype).max
-    return ((codes - zero).float() * scale + offset).clamp(-limit, limit)
+    return (codes - zero).float() * scale + offset
 
 
 def _normalise(blocks: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:

@@ -86,14 +86,15 @@ def dequantise(
     total: Vector,
     add: Vector,
 ) -> None:
-    """Writes the value of each code to fp32 `total` or, if `add`, adds it."""
+    """Writes the value of each code to fp32 `total` or, if `add`, adds it. Skips rotated blocks."""
     highest = floats.largest(kind)
     lowest = highest * -1
     for adds in cases(add, (False, True)):
         for number, start, size in pieces(count, block):
             zero, scale, offset = _header(headers, number)
             reach = scale * 256 + (offset.view(I32) & MAGNITUDE).view(F32)  # beyond any code
-            for clamps in cases(reach > highest, (False, True)):
+            rotated = scale.view(I32) < 0
+            for clamps in cases(rotated.choose(-1, (reach > highest).to(I32)), (False, True)):
                 for index, lanes in sweep(size, (8, 1) if clamps else (32, 8, 1)):
                     steps = ((codes + start + index).load(I8, lanes).to(I32) - zero).to(F32)
                     values = steps.multiply_add(scale, offset)

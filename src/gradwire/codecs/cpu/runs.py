@@ -12,7 +12,8 @@ from gradwire._native.jit import inline
 from gradwire.codecs.cpu.halves import denormalise, find_peaks, normalise
 from gradwire.codecs.cpu.integers import dequantise, fit, measure, quantise
 from gradwire.codecs.cpu.packing import pack, unpack
-from gradwire.codecs.format import ALIGNMENT
+from gradwire.codecs.cpu.rotation import rotate, unrotate
+from gradwire.codecs.format import ALIGNMENT, ROTATED_BLOCK
 from gradwire.codecs.layout import EXACT_BITS, GROUP
 
 
@@ -115,6 +116,8 @@ def _encode_tile(
         measure(tile, count, block, headers)
         fit(headers, (count + block - 1) // block, bits, kind)
         quantise(tile, count, block, bits, headers, stream if bits == 8 else loose, upcoming)
+        if run.rotates:
+            rotate(tile, count // ROTATED_BLOCK, bits, headers, loose)
         if bits < 8:
             pack(loose, count // GROUP, bits, stream)
             rest = count % GROUP
@@ -155,3 +158,5 @@ def _decode_tile(
                 copy(stream + whole // 8 * bits, loose + whole + GROUP, (rest * bits + 7) // 8)
                 unpack(loose + whole + GROUP, 1, bits, loose + whole)
         dequantise(headers, stream if bits == 8 else loose, count, block, kind, total, add)
+        if run.rotates:
+            unrotate(headers, loose, count // ROTATED_BLOCK, bits, kind, total, add)

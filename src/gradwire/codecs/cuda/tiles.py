@@ -43,7 +43,7 @@ def cut(layout: Layout) -> Tiles:
     keys = [_key(row[2], run.format.block) for run, row in runs]
     formats = sorted(set(keys))
     parts, aligned = [], True
-    for (run, (start, count, _, block, _, at, codes, _)), key in zip(runs, keys, strict=True):
+    for (run, (start, count, _, block, _, at, codes, *_)), key in zip(runs, keys, strict=True):
         unit = math.lcm(block, GROUP)
         size = min(max(TILE // unit, 1) * unit, count)
         first = np.arange(0, count, size, dtype=np.int64)
