@@ -54,7 +54,8 @@ def measure(placements: list[Placement], mbit: int, rounds: int, steps: int) -> 
         gradients = real_gradients(max(each.ranks for each in placements), steps)
         torch.save(gradients, folder / "gradients.pt")
         link = [HERE / "slowlink", f"{mbit}mbit", max(placements).hosts]
-        host = [sys.executable, HERE / "scale_ranks.py", folder, rounds, *placements]
+        rest = scale_tables.BURST * 8 / (mbit * 1e6)
+        host = [sys.executable, HERE / "scale_ranks.py", folder, rounds, rest, *placements]
         if status := subprocess.run(list(map(str, link + host)), stdout=sys.stderr).returncode:
             sys.exit(status)
         records = {

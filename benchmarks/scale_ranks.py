@@ -100,7 +100,7 @@ def flat(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
-def measure(folder: Path, rounds: int) -> dict[str, Any]:
+def measure(folder: Path, rounds: int, rest: float) -> dict[str, Any]:
     """This rank's record of every method."""
     world = gw.init()
     everyones = torch.load(folder / "gradients.pt", mmap=True)[: world.size]
@@ -109,6 +109,7 @@ def measure(folder: Path, rounds: int) -> dict[str, Any]:
     records: dict[str, Any] = {method: {} for method in models}
     for turn in range(rounds + 1):
         for method, model in models.items():
+            time.sleep(rest)
             figures = step(model, gradients)
             if turn:  # The first loads kernels, and DDP rebuilds its bucket after it.
                 for name, value in figures.items():
@@ -133,7 +134,7 @@ def measure(folder: Path, rounds: int) -> dict[str, Any]:
     return {"methods": records, "idle": idle, "sockets": sockets}
 
 
-def be_rank(placement: Placement, rank: int, port: int, folder: Path, rounds: int) -> None:
+def be_rank(placement: Placement, rank: int, port: int, args: argparse.Namespace) -> None:
     variables = {
         "RANK": rank,
         "WORLD_SIZE": placement.ranks,
@@ -142,7 +143,8 @@ def be_rank(placement: Placement, rank: int, port: int, folder: Path, rounds: in
         "MASTER_PORT": port,
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
-    (folder / f"{placement}-{rank}.json").write_text(json.dumps(measure(folder, rounds)))
+    record = measure(args.folder, args.rounds, args.rest)
+    (args.folder / f"{placement}-{rank}.json").write_text(json.dumps(record))
     dist.barrier()
     dist.destroy_process_group()
 
@@ -151,6 +153,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("rounds", type=int)
+    parser.add_argument("rest", type=float, help="seconds in which the shaper regains its burst")
     parser.add_argument("placements", type=Placement.parse, nargs="+")
     args = parser.parse_args()
 
@@ -163,7 +166,7 @@ def main() -> None:
         if host == 0:
             print(f"measuring {placement}", file=sys.stderr, flush=True)
         ranks = [
-            fork.Process(target=be_rank, args=(placement, rank, port, args.folder, args.rounds))
+            fork.Process(target=be_rank, args=(placement, rank, port, args))
             for rank in range(host * placement.per_host, (host + 1) * placement.per_host)
         ]
         for process in ranks:
