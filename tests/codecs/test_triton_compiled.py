@@ -69,6 +69,29 @@ def test_the_default_format_compiles_to_ieee_arithmetic(op, arch):
 
 
 @pytest.mark.parametrize(
+    ("op", "bits", "dtype", "arch"),
+    [
+        ("ENCODE", 3, torch.float32, 70),
+        ("DECODE", 2, torch.bfloat16, 80),
+        ("DECODE_ADD", 3, torch.float16, 90),
+        ("REDUCE", 2, torch.float32, 70),
+        ("REDUCE_ENCODE", 2, torch.float16, 70),
+        ("REDUCE_ENCODE", 3, torch.bfloat16, 80),
+        ("REDUCE_ENCODE", 2, torch.float32, 90),
+    ],
+    ids=str,
+)
+def test_rotating_formats_compile_to_ieee_arithmetic(op, bits, dtype, arch):
+    kernel = compiled(op, dtype, [Format(bits)], arch)
+    assert_ieee(kernel)
+    assert "rotation.py" in kernel.asm["ptx"]
+
+
+def test_a_format_with_the_same_tiles_has_no_code_for_rotation():
+    assert "rotation.py" not in compiled("DECODE", torch.float32, [Format(2, 100)], 90).asm["ptx"]
+
+
+@pytest.mark.parametrize(
     ("format", "dtype", "arch"),
     [
         (Format(2, 1), torch.float16, 70),
@@ -83,7 +106,7 @@ def test_other_formats_compile_to_ieee_arithmetic(format, dtype, arch):
     assert_ieee(compiled("REDUCE_ENCODE", dtype, [format], arch, start=1))
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [3, 4, 8])
 @pytest.mark.parametrize(("op", "access"), [("ENCODE", "ld"), ("DECODE", "st")])
 def test_aligned_values_move_16_bytes_at_a_time(op, access, bits):
     assert f"{access}.global.v4.b32" in instructions(

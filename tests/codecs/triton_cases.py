@@ -8,6 +8,7 @@ from gradwire.codecs import COMPRESSIBLE, EXACT, Format, Kernels, Layout, Run
 from gradwire.codecs.reference import ReferenceKernels
 from tests.codecs.helpers import LOSSY, assert_same_bits, blank, normal
 from tests.codecs.test_cpu import awkward_values
+from tests.codecs.test_rotation import ROTATION, awkward_blocks, rotated_blocks
 
 SHAPES = ((1, 70), (2, 7), (7, 600), (31, 33), (33, 1100), (100, 901), (700, 1401), (10**12, 1027))
 """Blocks and counts that make ragged tiles."""
@@ -92,10 +93,58 @@ def edge_values(kernels: Kernels, device: str, bits: object, dtype: torch.dtype)
     compare(kernels, device, layout, [own.roll(44), own], 1, 1)
 
 
+def rotation_edges(bits: int, dtype: torch.dtype) -> torch.Tensor:
+    """The awkward blocks, and those at the limits of the rotation's arithmetic."""
+    unit = normal(128, 1) / normal(128, 1).abs().max()
+    ties = (torch.arange(128) * 37 % 128 - 63.5).index_fill(0, torch.tensor(3), 255)
+    noises = {2: (0.85, 0.9), 3: (0.7, 0.75)}[bits]
+    refused, accepted = (ROTATION[3].float() + normal(128, 2) * noise for noise in noises)
+    blocks = [block for block, _ in awkward_blocks().values()]
+    blocks += [
+        unit * 2.0**-110,  # the smallest peak that is rotated
+        ties,
+        refused,  # would err by just over its norm
+        accepted / accepted.abs().max() * torch.finfo(dtype).max,  # just under, and is clamped
+    ]
+    return torch.cat(blocks).to(dtype)
+
+
+def rotated(kernels: Kernels, device: str, bits: int, dtype: torch.dtype) -> None:
+    """The edges in a full tile and in ragged ones, each of which ends in a short block."""
+    edges, format = rotation_edges(bits, dtype), Format(bits)
+    assert sum(rotated_blocks(ReferenceKernels(), edges, format)) >= 6
+    fill, short = normal(-len(edges) % 2048).to(dtype), normal(127, 3).to(dtype)
+    first = torch.cat([edges, fill, edges[:1408], short])
+    own = torch.cat([first, edges[1408:], short[:9]])
+    runs = Run(0, len(first), format), Run(len(first), len(own) - len(first), format)
+    compare(kernels, device, Layout(runs, dtype), [own, own], 0, 2)
+
+
+def rotated_sums(kernels: Kernels, device: str, bits: int, dtype: torch.dtype) -> None:
+    """Ranks that differ in which blocks they rotate, in tiles that are not aligned."""
+    ranks = [(normal(2400, rank) ** 3).to(dtype) for rank in range(3)]
+    for rank, values in enumerate(ranks):
+        values[128 * rank + 5 :: 512] = 0
+    compare(kernels, device, Layout((Run(1, 2048 + 256, Format(bits)),), dtype), ranks, 1, 3)
+
+
+def not_rotated(kernels: Kernels, device: str, bits: int) -> None:
+    """Formats whose tiles look like those that rotate, beside runs that do and a short one."""
+    shapes = [(128, 128), (228, 100), (128, 256), (127, 128)]
+    runs = [Run(256 * i, count, Format(bits, block)) for i, (count, block) in enumerate(shapes)]
+    ranks = [normal(1024, rank) for rank in range(2)]
+    compare(kernels, device, Layout(tuple(runs), torch.float32), ranks, 1, 2)
+
+
 CASES = [
     *((one_format, bits, dtype) for bits in (None, *LOSSY) for dtype in COMPRESSIBLE),
     *((mixed_runs, dtype) for dtype in COMPRESSIBLE),
     *((edge_values, bits, dtype) for bits in (None, 3, 8, "fp16") for dtype in COMPRESSIBLE),
+    *((rotated, bits, dtype) for bits in (2, 3) for dtype in COMPRESSIBLE),
+    (rotated_sums, 2, torch.bfloat16),
+    (rotated_sums, 3, torch.float32),
+    (not_rotated, 2),
+    (not_rotated, 3),
     (one_block, 3, 1, 2049),
     (one_block, 5, 7, 2100),  # blocks share bytes, on both sides of a tile's end
     (one_block, 7, 65, 2200),  # a tile larger than a full one

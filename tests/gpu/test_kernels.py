@@ -29,14 +29,16 @@ def test_the_bits_match_the_cpu(kernels, case):
 @pytest.mark.parametrize("dtype", COMPRESSIBLE)
 def test_many_tiles_at_once(dtype, seed):
     """The interpreter runs one tile at a time with one thread, so only a card can show a race."""
-    shapes = [(1_000_003, format) for format in (Format(4), Format(3, 7), Format(5, 2500), EXACT)]
+    formats = Format(4), Format(2), Format(3), Format(3, 7), Format(5, 2500), EXACT
+    shapes = [(1_000_003, format) for format in formats]
     triton_cases.compare_runs(kernels_for("cuda"), "cuda", shapes, dtype, seed)
 
 
+@pytest.mark.parametrize("bits", [3, 4])
 @pytest.mark.parametrize("offset", [1, 2, 4])
-def test_values_may_start_anywhere(offset):
+def test_values_may_start_anywhere(offset, bits):
     values = normal(10_000).half()
-    layout = whole(values[offset:], Format(4))
+    layout = whole(values[offset:], Format(bits))
     packet = blank(layout).cuda()
     kernels_for("cuda").encode(values.cuda()[offset:], layout, packet)
     assert_same_bits(packet.cpu(), encoded(ReferenceKernels(), values[offset:], layout))
@@ -45,6 +47,7 @@ def test_values_may_start_anywhere(offset):
 def test_the_host_never_waits_even_for_a_new_layout(kernels):
     values = normal(10_000).cuda()
     runs = Run(0, 5000, Format(4)), Run(5000, 99, EXACT), Run(6000, 300, Format("bf16"))
+    runs += (Run(7000, 2500, Format(2)),)
     packets = blank(Layout(runs, values.dtype)).cuda().repeat(2, 1)
     for mode in ("default", "error"):  # the first round compiles
         layout = Layout(runs, values.dtype)

@@ -11,7 +11,10 @@ from gradwire.codecs.format import ROTATED_BLOCK
 MARK = -(2**31)
 """The first header word of a rotated block. That of any other block is not negative."""
 
-SIGNS = tuple(1 - 2 * (0x243F6A8885A308D313198A2E03707344 >> i & 1) for i in range(ROTATED_BLOCK))
+SIGN_WORDS = 0x13198A2E03707344, 0x243F6A8885A308D3
+"""The bits of `SIGNS`, lowest first. Each word fits an int64."""
+
+SIGNS = tuple(1 - 2 * (word >> i & 1) for word in SIGN_WORDS for i in range(64))
 """From the digits of pi. They keep a regular pattern of values from turning into an outlier."""
 
 PEAK = 255
@@ -34,7 +37,7 @@ def encode(blocks: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor,
     most = torch.full_like(peak, PEAK)
     usable = (magnitudes.amin(1, keepdim=True) > 0) & (peak >= SMALLEST_PEAK)
     whole = (blocks * (most / peak)).nan_to_num(0, 0, 0).round().int()
-    spread = _hadamard(whole * whole.new_tensor(SIGNS))
+    spread = _hadamard(whole * _signs(whole.device))
     step = (_sum(spread.abs()) * STEPS[bits] >> STEP_SHIFT).clamp(min=1)
     codes = (spread // step + (top + 1) // 2).clamp(0, top)
     levels = 2 * codes - top
@@ -48,7 +51,14 @@ def encode(blocks: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor,
 def decode(headers: torch.Tensor, codes: torch.Tensor, bits: int) -> torch.Tensor:
     """What each block's values are if it is rotated, not yet clamped."""
     whole = _hadamard(2 * codes.int() - (2**bits - 1))
-    return (whole * whole.new_tensor(SIGNS)).float() * headers.view(torch.float32)[:, 1:]
+    return (whole * _signs(whole.device)).float() * headers.view(torch.float32)[:, 1:]
+
+
+def _signs(device: torch.device) -> torch.Tensor:
+    """`SIGNS`, computed on `device`: a copy from the host would wait for a card."""
+    shifts = torch.arange(64, device=device)
+    bits = torch.cat([torch.full_like(shifts, word) >> shifts for word in SIGN_WORDS])
+    return 1 - 2 * (bits & 1).int()
 
 
 def _hadamard(rows: torch.Tensor) -> torch.Tensor:

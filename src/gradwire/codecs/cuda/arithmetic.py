@@ -115,14 +115,20 @@ def from_codes(
         steps = (codes | ROUNDER_BITS).to(tl.float32, bitcast=True) - zero
         x = steps * (first & -256).to(tl.float32, bitcast=True)
         x += second.to(tl.float32, bitcast=True)
-        largest: tl.constexpr = (
-            0x477FE000 if DTYPE == FP16 else 0x7F7F0000 if DTYPE == BF16 else 0x7F7FFFFF
-        )
-        limit = tl.full((), largest, tl.int32).to(tl.float32, bitcast=True)
-        x = tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))  # keeps NaN
+        x = clamp(x, DTYPE)
     else:
         x = widen(codes, BITS) * first.to(tl.float32, bitcast=True)
     return x
+
+
+@triton.jit
+def clamp(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`x` within the finite range of `DTYPE`. A NaN stays."""
+    largest: tl.constexpr = (
+        0x477FE000 if DTYPE == FP16 else 0x7F7F0000 if DTYPE == BF16 else 0x7F7FFFFF
+    )
+    limit = tl.full((), largest, tl.int32).to(tl.float32, bitcast=True)
+    return tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))
 
 
 @triton.jit

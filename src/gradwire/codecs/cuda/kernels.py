@@ -104,6 +104,7 @@ class TritonKernels:
                 DTYPES[layout.dtype],
                 tiles.bits,
                 tiles.blocks,
+                tiles.rotates,
                 tiles.aligned,
                 **program.OPTIONS,
             )

@@ -1,7 +1,8 @@
 """The one Triton program, compiled for an operation, a dtype and the formats of a layout.
 
-A full tile is read once, with a row for each block. Any other tile takes two passes when it is
-encoded: the first writes the headers, and the second reads them back to make the codes.
+A full tile is read once, with a row for each block, and so is the end of a run that rotates. Any
+other tile takes two passes when it is encoded: the first writes the headers, and the second reads
+them back to make the codes.
 
 The functions share these arguments:
     tile: the values, the packet, and the words at which the tile's headers and codes start
@@ -25,6 +26,7 @@ from gradwire.codecs.cuda.arithmetic import (
     widen,
 )
 from gradwire.codecs.cuda.packing import load_codes, load_header, store_codes, store_header
+from gradwire.codecs.cuda.rotation import rotate, unrotate
 
 DECODE, DECODE_ADD, REDUCE, ENCODE, REDUCE_ENCODE = map(tl.constexpr, range(5))
 """The operations. Those from `ENCODE` on write a packet."""
@@ -55,6 +57,7 @@ def program(
     DTYPE: tl.constexpr,
     BITS: tl.constexpr,
     BLOCKS: tl.constexpr,
+    ROTATES: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     row = table.to(tl.pointer_type(tl.int64)) + tl.program_id(0).to(tl.int64) * COLUMNS
@@ -75,10 +78,13 @@ def program(
     for i in tl.static_range(len(BITS)):
         if variant == 2 * i + 1:
             full = (raw + full_start, words, headers, codes)
-            _full(full, peers, OP, DTYPE, BITS[i], BLOCKS[i], ALIGNED)
+            _full(full, peers, OP, DTYPE, BITS[i], BLOCKS[i], ROTATES[i], ALIGNED)
         if variant == 2 * i:
             tile = (raw + start, words, headers, codes)
-            _ragged(tile, count, block, peers, OP, DTYPE, BITS[i], BLOCKS[i])
+            if ROTATES[i]:
+                _rotating_end(tile, count, peers, OP, DTYPE, BITS[i], BLOCKS[i])
+            else:
+                _ragged(tile, count, block, peers, OP, DTYPE, BITS[i], BLOCKS[i])
 
 
 @triton.jit
@@ -89,6 +95,7 @@ def _full(
     DTYPE: tl.constexpr,
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
+    ROTATES: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     rows: tl.constexpr = TILE // BLOCK
@@ -104,7 +111,31 @@ def _full(
         raw = tl.reshape(raw, (rows, BLOCK))
     else:
         raw = tl.load(tile[0] + index)
-    _process(raw, tile, index, None, blocks, None, None, peers, OP, DTYPE, BITS)
+    _process(raw, tile, index, None, blocks, None, None, peers, OP, DTYPE, BITS, ROTATES)
+
+
+@triton.jit
+def _rotating_end(
+    tile: tl.tuple,
+    count: tl.tensor,
+    peers: tl.tuple,
+    OP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Less than a full tile of a format that rotates, STEP // BLOCK blocks at a time."""
+    values, packet, headers, codes = tile
+    rows = tl.arange(0, STEP // BLOCK)[:, None]
+    index = rows * BLOCK + tl.arange(0, BLOCK)[None, :]
+    done = tl.full((), 0, tl.int32)
+    while done < count:
+        left = tl.minimum(count.to(tl.int32) - done, STEP)
+        part = (values + done, packet, headers, codes + done // 32 * BITS)
+        mask, blocks, used = index < left, done // BLOCK + rows, rows * BLOCK < left
+        raw = tl.load(values + done + index, mask)
+        _process(raw, part, index, mask, blocks, used, left, peers, OP, DTYPE, BITS, True)
+        done += STEP
 
 
 @triton.jit
@@ -135,7 +166,7 @@ def _ragged(
         part = (values + done, packet, headers, codes + done // 32 * width)
         mask = index < left
         raw = tl.load(values + done + index, mask)
-        _process(raw, part, index, mask, blocks, mask, left, peers, OP, DTYPE, BITS)
+        _process(raw, part, index, mask, blocks, mask, left, peers, OP, DTYPE, BITS, False)
         done += STEP
 
 
@@ -165,7 +196,7 @@ def _write_headers(
             mask = (columns < block) & (index < count)
             x = widen(tl.load(values + index, mask).to(tl.int32), DTYPE)
             if OP == REDUCE_ENCODE:
-                x = _mean(x, tile, index, mask, blocks, used, peers, DTYPE, BITS)
+                x = _mean(x, tile, index, mask, blocks, used, peers, DTYPE, BITS, False)
             lowest, highest = bounds(x, mask)
             low = tl.minimum(low, lowest)
             high = tl.maximum(high, highest)
@@ -187,39 +218,35 @@ def _process(
     OP: tl.constexpr,
     DTYPE: tl.constexpr,
     BITS: tl.constexpr,
+    ROTATES: tl.constexpr,
 ) -> None:
     """Does `OP` to a full tile, or to the first `count` values of `tile`.
 
     `raw` has the bits of the values. Where `OP` ignores them, the compiler drops their load.
     """
-    values, packet, headers, codes_at = tile
+    values, packet, _, codes_at = tile
     width: tl.constexpr = BITS if BITS > 0 else 32 if BITS == EXACT and DTYPE == FP32 else 16
     if OP == DECODE and BITS == EXACT:
         raw = load_codes(packet + codes_at, index, mask, width)
     elif OP == DECODE:
-        raw = narrow(_decode(packet, tile, index, mask, blocks, used, DTYPE, BITS), DTYPE)
+        raw = narrow(_decode(packet, tile, index, mask, blocks, used, DTYPE, BITS, ROTATES), DTYPE)
     elif OP == DECODE_ADD:
         total = widen(raw, FP32)
-        raw = narrow(total + _decode(packet, tile, index, mask, blocks, used, DTYPE, BITS), FP32)
+        total += _decode(packet, tile, index, mask, blocks, used, DTYPE, BITS, ROTATES)
+        raw = narrow(total, FP32)
     else:
         raw = raw.to(tl.int32)
         x = widen(raw, DTYPE)
         if OP != ENCODE:
-            x = _mean(x, tile, index, mask, blocks, used, peers, DTYPE, BITS)
+            x = _mean(x, tile, index, mask, blocks, used, peers, DTYPE, BITS, ROTATES)
             raw = narrow(x, DTYPE)
         if OP != REDUCE:
             if BITS == EXACT:
                 codes = raw
             else:
-                if mask is None:
-                    low, high = bounds(x, None)
-                    header = make_header(low, high, BITS, DTYPE)
-                    store_header(packet + headers, blocks, header, None, BITS)
-                else:
-                    header = load_header(packet + headers, blocks, used, BITS)
-                codes = to_codes(x, header, BITS)
+                header, codes = _encode(x, tile, mask, blocks, used, DTYPE, BITS, ROTATES)
                 if OP == REDUCE_ENCODE:
-                    raw = narrow(from_codes(codes, header, BITS, DTYPE), DTYPE)
+                    raw = narrow(_values(codes, header, DTYPE, BITS, ROTATES), DTYPE)
             if mask is not None:
                 codes = tl.where(mask, codes, 0)
             store_codes(packet + codes_at, codes, count, width)
@@ -227,6 +254,38 @@ def _process(
         if OP != DECODE:
             tl.debug_barrier()  # the compiler may have several threads read one value
         tl.store(values + index, raw.to(values.dtype.element_ty), mask)
+
+
+@triton.jit
+def _encode(
+    x: tl.tensor,
+    tile: tl.tuple,
+    mask: "tl.tensor | None",
+    blocks: tl.tensor,
+    used: "tl.tensor | None",
+    DTYPE: tl.constexpr,
+    BITS: tl.constexpr,
+    ROTATES: tl.constexpr,
+) -> tl.tuple:
+    """The header and the lossy codes of `x`. Stores the header, unless a first pass has."""
+    _, packet, headers, _ = tile
+    if ROTATES:
+        low, high = bounds(x, mask)
+        header = make_header(low, high, BITS, DTYPE)
+        codes = to_codes(x, header, BITS)
+        if mask is not None:  # a zero keeps a short block from being rotated
+            x = tl.where(mask, x, 0.0)
+        header, codes = rotate(x, tl.maximum(-low, high), header, codes, BITS)
+        store_header(packet + headers, blocks, header, used, BITS)
+    else:
+        if mask is None:
+            low, high = bounds(x, None)
+            header = make_header(low, high, BITS, DTYPE)
+            store_header(packet + headers, blocks, header, None, BITS)
+        else:
+            header = load_header(packet + headers, blocks, used, BITS)
+        codes = to_codes(x, header, BITS)
+    return header, codes
 
 
 @triton.jit
@@ -240,6 +299,7 @@ def _mean(
     peers: tl.tuple,
     DTYPE: tl.constexpr,
     BITS: tl.constexpr,
+    ROTATES: tl.constexpr,
 ) -> tl.tensor:
     """The sum in rank order, divided. It starts from -0.0, which changes no first term."""
     packets, stride, rows, position, divisor = peers
@@ -248,7 +308,8 @@ def _mean(
     while row < rows:
         if row == position:
             total += own
-        total += _decode(packets + row * stride, tile, index, mask, blocks, used, DTYPE, BITS)
+        packet = packets + row * stride
+        total += _decode(packet, tile, index, mask, blocks, used, DTYPE, BITS, ROTATES)
         row += 1
     if position == rows:
         total += own
@@ -267,6 +328,7 @@ def _decode(
     used: "tl.tensor | None",
     DTYPE: tl.constexpr,
     BITS: tl.constexpr,
+    ROTATES: tl.constexpr,
 ) -> tl.tensor:
     """The fp32 values that `packet` holds for the tile."""
     width: tl.constexpr = BITS if BITS > 0 else 32 if BITS == EXACT and DTYPE == FP32 else 16
@@ -274,5 +336,20 @@ def _decode(
     if BITS == EXACT:
         x = widen(codes, DTYPE)
     else:
-        x = from_codes(codes, load_header(packet + tile[2], blocks, used, BITS), BITS, DTYPE)
+        x = _values(codes, load_header(packet + tile[2], blocks, used, BITS), DTYPE, BITS, ROTATES)
+    return x
+
+
+@triton.jit
+def _values(
+    codes: tl.tensor,
+    header: tl.tuple,
+    DTYPE: tl.constexpr,
+    BITS: tl.constexpr,
+    ROTATES: tl.constexpr,
+) -> tl.tensor:
+    """The fp32 values of lossy codes, rotated or not."""
+    x = from_codes(codes, header, BITS, DTYPE)
+    if ROTATES:
+        x = unrotate(x, header, codes, BITS, DTYPE)
     return x

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradwire.codecs.format import Format
 from gradwire.codecs.layout import EXACT_BITS, GROUP, Layout
 
 TILE = 2048
@@ -33,6 +34,8 @@ class Tiles(NamedTuple):
     """For each format, its `bits` as in `Layout.table`."""
     blocks: tuple[int, ...]
     """For each format, its block size rounded up to a power of two, at most `TILE`."""
+    rotates: tuple[bool, ...]
+    """For each format, whether its whole blocks may be rotated."""
     aligned: bool
     """Whether every full tile starts at a multiple of `VECTOR`."""
 
@@ -40,7 +43,7 @@ class Tiles(NamedTuple):
 def cut(layout: Layout) -> Tiles:
     """The tiles of a layout that is not empty."""
     runs = [(run, row) for (run, _), row in zip(layout.spans(), layout.table.tolist(), strict=True)]
-    keys = [_key(row[2], run.format.block) for run, row in runs]
+    keys = [_key(row[2], run.format) for run, row in runs]
     formats = sorted(set(keys))
     parts, aligned = [], True
     for (run, (start, count, _, block, _, at, codes, *_)), key in zip(runs, keys, strict=True):
@@ -61,9 +64,10 @@ def cut(layout: Layout) -> Tiles:
             2 * formats.index(key) + full,
         )
         parts.append(np.stack(columns, axis=1))
-    bits, blocks = zip(*formats, strict=True)
-    return Tiles(np.concatenate(parts), bits, blocks, aligned)
+    bits, blocks, rotates = zip(*formats, strict=True)
+    return Tiles(np.concatenate(parts), bits, blocks, rotates, aligned)
 
 
-def _key(bits: int, block: int) -> tuple[int, int]:
-    return bits, TILE if bits == EXACT_BITS else min(1 << (block - 1).bit_length(), TILE)
+def _key(bits: int, format: Format) -> tuple[int, int, bool]:
+    block = TILE if bits == EXACT_BITS else min(1 << (format.block - 1).bit_length(), TILE)
+    return bits, block, format.rotates
