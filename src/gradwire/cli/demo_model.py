@@ -20,10 +20,11 @@ class Transformer(nn.Module):
 
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
         """The mean loss of predicting each token of each row from those before it."""
-        inputs, targets = windows[:, :-1], windows[:, 1:]
+        return F.cross_entropy(self.logits(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+
+    def logits(self, inputs: torch.Tensor) -> torch.Tensor:
         hidden = self.tokens(inputs) + self.positions.weight[: inputs.shape[1]]
-        logits = self.head(self.norm(self.blocks(hidden)))
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        return self.head(self.norm(self.blocks(hidden)))
 
 
 class Block(nn.Module):
