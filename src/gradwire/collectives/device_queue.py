@@ -13,8 +13,7 @@ import torch
 from gradwire._torch.profiler import is_profiling, span
 from gradwire.collectives.signature import Signature
 from gradwire.collectives.stream_order import StreamHandle, on_side_stream
-from gradwire.collectives.worker import Handle
-from gradwire.errors import RankError
+from gradwire.collectives.worker import Handle, cannot_finish
 from gradwire.runtime.callbacks import run_apart
 from gradwire.runtime.mesh import Mesh
 from gradwire.runtime.verdict import Lane
@@ -50,7 +49,7 @@ class DeviceQueue:
         phase, host = signature.phase, Handle()
         with self._enqueuing, span(phase) if is_profiling() else nullcontext():
             if self._heartbeat.fault:
-                raise self._fault(phase)
+                raise cannot_finish(self._mesh, phase)
             self._newest = phase
             self._lane.enter(signature.digest)
             try:
@@ -58,7 +57,7 @@ class DeviceQueue:
                 value, event = run(tensors[0].device, task, signature, *args)
             except Exception as error:
                 self._heartbeat.explain(f"{self._mesh.name} failed in {phase} with {error!r:.500}")
-                raise self._fault(phase) from error
+                raise cannot_finish(self._mesh, phase) from error
             except BaseException:
                 self._heartbeat.declare(f"{self._mesh.name} was interrupted in {phase}")
                 raise
@@ -95,7 +94,7 @@ class DeviceQueue:
         self._poll()
         self._cut_short, lane = True, self._lane
         if lane.entered > lane.finished:
-            message = f"{self._fault(lane.phase)} Its results are undefined."
+            message = f"{cannot_finish(self._mesh, lane.phase)} Its results are undefined."
         else:
             message = f"rank {self._mesh.rank} cannot go on: {self._heartbeat.fault}."
         print(f"gradwire: {message} NCCL is being aborted.", file=sys.stderr, flush=True)
@@ -103,7 +102,4 @@ class DeviceQueue:
 
     def _check(self, phase: str, number: int) -> None:
         if self._cut_short and number > self._lane.finished:
-            raise self._fault(phase)
-
-    def _fault(self, phase: str) -> RankError:
-        return RankError(f"rank {self._mesh.rank} cannot finish {phase}: {self._heartbeat.fault}.")
+            raise cannot_finish(self._mesh, phase)

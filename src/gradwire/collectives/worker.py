@@ -14,6 +14,11 @@ from gradwire.runtime.mesh import Mesh
 from gradwire.runtime.verdict import Lane
 
 
+def cannot_finish(mesh: Mesh, phase: str) -> RankError:
+    """The error for the fault that the heartbeat has recorded."""
+    return RankError(f"rank {mesh.rank} cannot finish {phase}: {mesh.heartbeat.fault}.")
+
+
 class Handle:
     """A collective that may still be running."""
 
@@ -100,7 +105,7 @@ class Worker:
 
     def _enqueue(self, phase: str, task: Callable[..., Any], args: tuple) -> Handle:
         if self._heartbeat.fault:
-            raise self._fault(phase)
+            raise cannot_finish(self._mesh, phase)
         self._lane.entered += 1
         handle = Handle(self._lane, phase)
         self._queue.put((handle, torch.is_inference_mode_enabled(), phase, task, args))
@@ -121,7 +126,7 @@ class Worker:
         lane = self._lane
         lane.phase = phase
         if self._heartbeat.fault:
-            raise self._fault(phase)
+            raise cannot_finish(self._mesh, phase)
         try:
             if is_profiling():
                 with span(phase):
@@ -133,15 +138,12 @@ class Worker:
             raise
         except Exception as error:
             self._heartbeat.explain(f"{self._mesh.name} failed in {phase} with {error!r:.500}")
-            raise self._fault(phase) from error
+            raise cannot_finish(self._mesh, phase) from error
         except BaseException:
             self._heartbeat.declare(f"{self._mesh.name} was interrupted in {phase}")
             raise
         lane.finished += 1
         return result
-
-    def _fault(self, phase: str) -> RankError:
-        return RankError(f"rank {self._mesh.rank} cannot finish {phase}: {self._heartbeat.fault}.")
 
     def _serve(self) -> None:
         while self._serve_one():  # A call for each task, so that its tensors are let go.

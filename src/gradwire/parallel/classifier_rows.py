@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
+from gradwire.parallel.rows import row_counts
 from gradwire.runtime import session
 
 if TYPE_CHECKING:
@@ -24,12 +25,9 @@ class Rows:
     size: int
 
     @property
-    def chunk(self) -> int:
-        return -(-self.classes // self.size)
-
-    @property
     def owned(self) -> range:
-        return range(self.classes)[self.rank * self.chunk : (self.rank + 1) * self.chunk]
+        counts = row_counts(self.classes, self.size)
+        return range(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -37,7 +35,7 @@ class Rows:
 
     @property
     def some_are_empty(self) -> bool:
-        return (self.size - 1) * self.chunk >= self.classes
+        return row_counts(self.classes, self.size)[-1] == 0
 
     def initialise(self, local: torch.Tensor, seed: int) -> None:
         """`nn.Linear`'s distribution, drawn in blocks that do not depend on the split."""

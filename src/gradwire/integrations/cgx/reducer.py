@@ -2,28 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwire.codecs import COMPRESSIBLE, EXACT, Format, Run
+from gradwire.codecs import COMPRESSIBLE, EXACT, Format
 from gradwire.collectives.communicator import Communicator
 from gradwire.collectives.compression import Compression, Pattern
 from gradwire.collectives.signature import Signature
 from gradwire.integrations.cgx import settings
 from gradwire.integrations.cgx.settings import CGXState, Layer, Settings
 from gradwire.integrations.cgx.variables import warn_once
-from gradwire.parallel.buckets import PHASE, BucketReducer
+from gradwire.parallel.buckets import PHASE, BucketReducer, _Bucket
 from gradwire.parallel.plan import Choice, describe, make_plan, runs_of
-
-
-class _Bucket(NamedTuple):
-    members: tuple[int, ...]
-    signature: Signature
-    runs: tuple[Run, ...]
 
 
 class CgxReducer(BucketReducer):
@@ -37,7 +31,6 @@ class CgxReducer(BucketReducer):
         self._settings: Settings | None = None
         self._general: dict[nn.Parameter, Choice] = {}
         self._excluded: set[nn.Parameter] = set()
-        self._known: dict[int, _Bucket] = {}
         self._places: dict[tuple[int, int], int] = {}
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -64,13 +57,12 @@ class CgxReducer(BucketReducer):
         if now.bits <= 8:
             policy = Compression(bits=now.bits, block=now.block, min_size=now.min_size)
         self._settings, self._general = now, make_plan(model, policy, reduced)
-        self._known.clear()
+        self._buckets.clear()
 
-    def _describe(self, index: int, parameters: list) -> Any:
+    def _describe(self, index: int, parameters: list) -> _Bucket:
         assert self._settings is not None
-        members = tuple(map(id, parameters))
-        known = self._known.get(index)
-        if known is None or known.members != members:
+        known = self._buckets.get(index)
+        if known is None or [each for each, _ in known.members] != list(map(id, parameters)):
             plan = {
                 parameter: self._choose(parameter, self._settings, (index, place))
                 for place, parameter in enumerate(parameters)
@@ -81,7 +73,8 @@ class CgxReducer(BucketReducer):
             )
             details = {"model": self._serial, "bucket": index, "skip incomplete buckets": skip}
             signature = Signature(PHASE, details | describe(plan))
-            known = self._known[index] = _Bucket(members, signature, runs)
+            members = tuple((id(each), plan[each].format) for each in parameters)
+            known = self._buckets[index] = _Bucket(members, signature, runs)
             self._plan.update(plan)
             self.meter.choices = [self._plan[each] for each in self._general if each in self._plan]
         return known
