@@ -14,10 +14,10 @@ import time
 from collections.abc import Callable
 
 import torch
+from codec_speed import BITS
 
 from gradwire.codecs import Format, Layout, Run, kernels_for
 
-BITS = {**{str(bits): bits for bits in range(2, 9)}, "bf16": "bf16", "fp16": "fp16", "exact": None}
 BATCH = 10
 """Calls between two events, so that the card does not wait for the host."""
 

@@ -6,13 +6,13 @@ mpirun -n 2 --bind-to none .venv/bin/python benchmarks/one_host.py
 
 import argparse
 import functools
-import re
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from memory import megabytes
 from mpi4py import MPI
 
 import gradwire as gw
@@ -24,10 +24,6 @@ Reduce = Callable[[torch.Tensor], object]
 
 def open_mpi(tensor: torch.Tensor) -> None:
     MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, tensor.numpy())
-
-
-def kilobytes(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def trial(
@@ -70,9 +66,9 @@ def main() -> None:
         added = {}
         for name, once in trials.items():
             Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-            before = kilobytes("VmRSS")
+            before = megabytes("VmRSS")
             once()
-            added[name] = (kilobytes("VmHWM") - before) / KB
+            added[name] = megabytes("VmHWM") - before
         times = {n: statistics.median(t) for n, t in interleave(trials, options.rounds).items()}
         for name, seconds in times.items():
             world.print(

@@ -9,14 +9,13 @@
 
 import argparse
 import functools
-import re
 import statistics
 from collections.abc import Callable
-from pathlib import Path
 
 import common
 import torch
 import torch.distributed as dist
+from memory import megabytes
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -82,11 +81,6 @@ def scatter(rounds: int) -> None:
 def memory(verb: Callable, rounds: int) -> None:
     from transformers import AutoModelForCausalLM
 
-    def resident(field: str) -> float:
-        return (
-            int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-        )
-
     world = gw.init()
     model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2", use_cache=False).train()
     whole = 4 * sum(parameter.nbytes for parameter in model.parameters()) / MB
@@ -102,7 +96,7 @@ def memory(verb: Callable, rounds: int) -> None:
         for tensor in (each, each.grad, *map(optimizer.state[each].get, ("exp_avg", "exp_avg_sq")))
     ]
     held = sum({storage.data_ptr(): storage.size() for storage in storages}.values()) / MB
-    held, peak = world.gather(torch.tensor([[held, resident("VmHWM")]])).amax(0).tolist()
+    held, peak = world.gather(torch.tensor([[held, megabytes("VmHWM")]])).amax(0).tolist()
     world.print(
         f"{world.size} ranks: parameters, gradients and AdamW state take {held:.0f} MB a rank, "
         f"{held * world.size / whole:.3f} times 1/world; peak resident {peak:.0f} MB"

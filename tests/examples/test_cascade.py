@@ -6,7 +6,6 @@ import re
 import sys
 import warnings
 from importlib.util import find_spec
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,6 +13,7 @@ import torch
 
 import gradwire as gw
 from tests import launch
+from tests.examples.data import needs_fashion_mnist
 from tests.examples.hub import download
 
 EXAMPLES = launch.ROOT / "examples"
@@ -22,10 +22,7 @@ SMALL = {"dim": 8, "batch_size": 6, "max_batch_size": 2, "sample_steps": 2, "che
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not find_spec("imagen_pytorch"), reason="imagen-pytorch is not installed"),
-    pytest.mark.skipif(
-        not Path("/usr/share/datasets/fashion-mnist").is_dir(),
-        reason="dataset-fashion-mnist is not installed",
-    ),
+    needs_fashion_mnist,
 ]
 
 

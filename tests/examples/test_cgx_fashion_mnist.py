@@ -3,18 +3,15 @@
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests import launch
+from tests.examples.data import needs_fashion_mnist
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed"),
-    pytest.mark.skipif(
-        not Path("/usr/share/datasets/fashion-mnist").is_dir(),
-        reason="dataset-fashion-mnist is not installed",
-    ),
+    needs_fashion_mnist,
 ]
 
 

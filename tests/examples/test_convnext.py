@@ -2,19 +2,16 @@
 
 import re
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 from tests import launch
+from tests.examples.data import needs_fashion_mnist
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not find_spec("timm"), reason="timm is not installed"),
-    pytest.mark.skipif(
-        not Path("/usr/share/datasets/fashion-mnist").is_dir(),
-        reason="dataset-fashion-mnist is not installed",
-    ),
+    needs_fashion_mnist,
 ]
 
 
