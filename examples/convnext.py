@@ -15,7 +15,7 @@ import gradwire as gw
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--data", default=fashion_mnist.FOLDER)
-parser.add_argument("--compression", default="4bit", help="2bit to 8bit, bf16, fp16 or exact")
+parser.add_argument("--compression", default="4bit", help="2bit to 8bit, bf16, fp16, auto, exact")
 parser.add_argument("--steps", type=int, default=1000)
 parser.add_argument("--batch-size", type=int, default=64, help="on each rank")
 parser.add_argument("--test-size", type=int, default=10_000)
