@@ -1,0 +1,76 @@
+"""Checks a command without running it: its files, make targets, extras, sub-commands and flags."""
+
+import argparse
+import re
+import shlex
+
+from torch.distributed.run import get_args_parser
+
+from gradwire.cli.main import build_parser
+from tests.launch import ROOT
+
+USERS_SCRIPT = "train.py"
+_OURS = re.compile(r"(\./)?(benchmarks|examples|tests|docs|src|compat|\.ci)(/[\w./-]*)?")
+_WRAPPERS = ("srun", "sbatch", "mpirun", "benchmarks/slowlink", ".ci/slurm")
+_PROGRAMS = ("python", "gradwire", "torchrun", "make", "pip", "pytest", "apt", *_WRAPPERS)
+
+
+def subcommands():
+    actions = build_parser()._actions
+    return next(each for each in actions if isinstance(each, argparse._SubParsersAction)).choices
+
+
+def is_command(span):
+    """Whether text in backticks is a command or a path of this repository."""
+    first, *rest = span.split()
+    return bool(rest) if first in _PROGRAMS else "/" in first and bool(_OURS.fullmatch(first))
+
+
+def check(command):
+    words = shlex.split(command)
+    for word in filter(_OURS.fullmatch, words):
+        assert (ROOT / word).exists(), f"{word} does not exist"
+    while re.match(r"\w+=", words[0]):
+        del words[0]
+    _check(*words)
+
+
+def _check(program, *arguments):
+    program = program.rpartition("/bin/")[2]
+    if program in _WRAPPERS:
+        inner = [at for at, word in enumerate(arguments) if word in _PROGRAMS]
+        if inner:
+            _check(*arguments[inner[0] :])
+    elif program == "torchrun":
+        parsed = _parse(get_args_parser(), arguments)
+        _check(parsed.training_script, *parsed.training_script_args)
+    elif program == "python":
+        _check(*(arguments[1:] if arguments[0] == "-m" else arguments))
+    elif program == "gradwire":
+        # A sub-command alone may be its name in a sentence, without the arguments it needs.
+        if arguments and not (len(arguments) == 1 and arguments[0] in subcommands()):
+            _parse(build_parser(), arguments)
+    elif program == "make":
+        for target in arguments:
+            assert "=" in target or _has_line("Makefile", f"{target}:"), f"no target {target}"
+    elif program == "pip":
+        for extras in re.findall(r"\.\[(.+?)\]", " ".join(arguments)):
+            for extra in extras.split(","):
+                assert _has_line("pyproject.toml", f"{extra} = ["), f"no extra {extra}"
+    elif _OURS.fullmatch(program):
+        for flag in re.findall(r"(?<!\S)--([\w-]+)", " ".join(arguments)):
+            source = (ROOT / program).read_text()
+            assert f'"--{flag}"' in source or f'"{flag}"' in source, f"{program} has no --{flag}"
+    else:
+        assert program in (USERS_SCRIPT, "pytest", "apt"), f"nothing here can check {program}"
+
+
+def _parse(parser, arguments):
+    try:
+        return parser.parse_args(arguments)
+    except SystemExit as stop:
+        assert stop.code == 0, f"{parser.prog} refuses {shlex.join(arguments)}"
+
+
+def _has_line(file, start):
+    return any(line.startswith(start) for line in (ROOT / file).read_text().splitlines())
