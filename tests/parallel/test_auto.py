@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import json
 import random
 import time
@@ -29,8 +30,8 @@ STEPS = EXACT_STEPS + 3
 class Clock:
     """Time passes as bytes are sent, as a step computes, and by a jitter of this rank's own."""
 
-    def __init__(self, seconds_per_byte):
-        self._traffic = communicator(None, "gradients").link.traffic
+    def __init__(self, seconds_per_byte, group):
+        self._traffic = communicator(group, "gradients").link.traffic
         self._now, self._sent, self._rate = 0.0, self._traffic.sent, seconds_per_byte
         self._jitter, self._waiting = random.Random(dist.get_rank()), False
 
@@ -49,8 +50,8 @@ class Clock:
 
 
 @contextlib.contextmanager
-def link(seconds_per_byte):
-    clock = Clock(seconds_per_byte)
+def link(seconds_per_byte, group=None):
+    clock = Clock(seconds_per_byte, group)
     with contextlib.ExitStack() as patches:
         for module, read in [
             ("stats", clock.around_a_wait),
@@ -158,7 +159,9 @@ def check_resume_and_pin(path, verb):
     train(first, [8, 9])
 
     resumed = build(verb, seed=1)
-    pinned = build(verb, gw.Compression(overrides=json.loads(json.dumps(plan))), seed=2)
+    pinned = build(
+        verb, gw.Compression(overrides=json.loads(json.dumps(plan)) | {"*": None}), seed=2
+    )
     for state in (resumed, pinned):
         gw.load(path, state)
         assert train(state, [8, 9]).plan == plan
@@ -170,7 +173,8 @@ def check_resume_and_pin(path, verb):
     assert train(fixed, [0]).plan["2.weight"] == "8bit/128"
     other_verb = "shard" if verb == "replicate" else "replicate"
     for state, difference in [
-        (build(other_verb), "other ranks, hosts or sharding"),
+        (build(other_verb), "other ranks, hosts, sharding"),
+        (build(verb, gw.Compression(bits="auto", block=16)), "or blocks"),
         (build(verb, gw.Compression(bits="auto", exclude="0")), "other parameters"),
     ]:
         gw.load(path, state)
@@ -252,6 +256,78 @@ def check_awkward(verb, model_options, options):
 )
 def test_awkward_models(ranks, verb, model_options, options):
     ranks(2).run(check_awkward, verb, model_options, options)
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(40, 2000) for _ in range(3))
+
+    def forward(self, x, step):
+        return self.heads[step % 2](x).square().mean()
+
+
+def check_gradients_that_come_and_go(verb, options):
+    torch.manual_seed(0)
+    model = getattr(gw, verb)(Heads(), compression="auto", **options)
+    with slow_link():
+        for step in range(STEPS):
+            model.zero_grad()
+            overflow = torch.inf if step in (0, EXACT_STEPS - 1) else 1
+            (model(batch(dist.get_rank(), step), step) * overflow).backward()
+    stats = gw.stats(model)
+    assert all(stats.reasons[f"heads.{n}.weight"].startswith("auto: error") for n in (0, 1))
+    assert "no gradient to measure" in stats.reasons["heads.2.weight"]
+    assert stats.plan["heads.2.weight"] in ("6bit/128", "7bit/128", "8bit/128")
+
+
+@pytest.mark.parametrize(
+    ("verb", "options"),
+    [("replicate", {"find_unused_parameters": True}), ("shard", {"units": nn.Linear})],
+)
+def test_gradients_that_come_and_go(ranks, verb, options):
+    ranks(2).run(check_gradients_that_come_and_go, verb, options)
+
+
+def check_waits_that_count():
+    """Each reading of this clock takes a second, so a wait does too, however short it is."""
+    ticking = SimpleNamespace(perf_counter=itertools.count().__next__)
+    waits = {}
+    for reshard in (False, True):
+        layers = nn.Sequential(*(nn.Linear(40, 40) for _ in range(6)))
+        model = gw.shard(layers, units=nn.Linear, reshard=reshard)
+        with mock.patch("gradwire.parallel.stats.time", ticking):
+            model(batch(0)).sum().backward()
+        waits[reshard] = gw.stats(model).wait_seconds
+    assert waits[True] - waits[False] >= 5  # for the weights of each unit but the last
+
+    # The sharded model's last wait comes first, and covers the gradients of both.
+    first = gw.replicate(nn.Linear(40, 4000), compression="auto")
+    second = gw.shard(nn.Linear(4000, 2), compression="auto")
+    with slow_link():
+        for step in range(STEPS):
+            second(first(batch(dist.get_rank(), step))).sum().backward()
+    assert gw.stats(first).auto.startswith("compressed")
+
+
+def test_waits_for_weights_and_behind_other_models_count(ranks):
+    ranks(2).run(check_waits_that_count)
+
+
+def check_subgroups(path):
+    group, _ = dist.new_subgroups(2)
+    slow = dist.get_rank() < 2
+    state = build("replicate", process_group=group)
+    with link(1e-6 if slow else 1e-12, group):
+        plan = train(state, range(STEPS)).plan
+    assert (plan["2.weight"] == "exact") != slow
+    gw.save(path, state)
+    gw.load(path, state := build("replicate", process_group=group))
+    assert train(state, [0]).plan == plan
+
+
+def test_each_subgroup_keeps_its_own_plan(ranks, tmp_path):
+    ranks(4).run(check_subgroups, tmp_path)
 
 
 def check_join_and_copies():

@@ -34,10 +34,10 @@ def test_a_slow_link_gets_narrow_widths_where_the_bytes_are():
         SLOW_LINK,
         large=parameter(10 * MILLION),
         spiky=parameter(10 * MILLION, error=0.2),
-        unused=Open(10 * MILLION, {}),
+        unused=parameter(0),
         small=parameter(2000),
     )
-    assert chosen == {"large": 4, "spiky": 5, "unused": 4, "small": 8}
+    assert chosen == {"large": 4, "spiky": 5, "unused": 8, "small": 8}
 
 
 def test_what_backward_hides_buys_wider_codes():
@@ -99,4 +99,10 @@ def test_measured_errors_follow_the_step_of_the_grid(scale):
 
 @pytest.mark.parametrize("value", [0.0, torch.inf, torch.nan])
 def test_some_gradients_say_nothing(value):
-    assert probe.squared_errors(torch.full((300,), value), 128) is None
+    assert probe.sample(torch.full((300,), value), 128) is None
+
+
+def test_a_sample_finds_the_few_rows_in_use():
+    rows = torch.zeros(30_000, 128)
+    rows[[7, 20_001]] = torch.linspace(-2, 2, 128)
+    assert torch.equal(probe.sample(rows, 128), rows[[7, 20_001]].flatten() / 2)

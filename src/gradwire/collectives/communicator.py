@@ -50,6 +50,8 @@ class Communicator:
         self.serials = itertools.count()
         """Numbers things that all ranks create in the same order."""
         self.transport_name = "not chosen yet"
+        self.waited = 0.0
+        """Seconds for which backward passes have stood still, as their models count them."""
         self._host: ShmTransport | None = None
         """Set if shared memory reaches every peer."""
         self._unusable = ""

@@ -160,7 +160,7 @@ def _apply(
     start.fill([*whole, *buffers])
     _place_others(model, device, plan.keys() - whole.keys())
 
-    modules, gradients, strides = [], [], {}
+    modules, gathers, gradients, strides = [], [], [], {}
     # Outer units come first, while the tied weights that they own are still within their reach.
     for name, owned in assign_owners(model, units, plan.keys() - whole.keys()).items():
         if name and not owned:
@@ -168,7 +168,8 @@ def _apply(
         module: Any = units[name]
         start.fill(owned)
         unit, originals = _shard_unit(module, owned, mesh, settings, is_root=not name)
-        module.set_custom_all_gather(WeightGather(weights, serial, name))
+        gathers.append(WeightGather(weights, serial, name))
+        module.set_custom_all_gather(gathers[-1])
         choices = [plan.pop(original) for original, _ in originals]
         for each, choice, (original, stride) in zip(unit.shards, choices, originals, strict=True):
             mark_replaced(original, choice.name)
@@ -183,6 +184,8 @@ def _apply(
     reducer = ShardReducer(
         comm, settings.group_size, gradients, whole, serial, policy, ordered, device
     )
+    for gather in gathers:
+        gather.waiting = reducer.waiting_for_weights
     sharded = Sharded(model, comm, modules, reducer, strides, ignored, unset)
     sharded.hooks = fsdp.hooks_of(model) - hooks_before
     set_precision(model, settings.precision, device)

@@ -43,20 +43,22 @@ class Meter:
     def start_step(self) -> None:
         """The formats of `choices` may change here, and nowhere else in a step."""
         if tuner := self.measuring:
-            tuner.start_step(self.step.waited)
+            tuner.start_step()
         self.step = Step()
         self.steps += 1
 
     @contextmanager
     def waiting(self, device: torch.device) -> Iterator[None]:
-        """Times a wait for communication. On a GPU it is a stream that waits, and not the host."""
+        """Times a wait of backward. On a GPU it is a stream that waits, and not the host."""
         if measuring := self.measuring:
             streams.drain(device)
         start = time.perf_counter()
         yield
         if measuring:
             streams.drain(device)
-        self.step.waited += time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        self.step.waited += seconds
+        self.comm.waited += seconds
 
     @contextmanager
     def counting(self, step: Step, uncompressed: int | None) -> Iterator[None]:

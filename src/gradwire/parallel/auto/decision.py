@@ -16,8 +16,6 @@ WORTH = 0.03
 SLACK = 0.02
 """The share of a step that is spent on widths beyond what the budget demands."""
 
-_USUAL_ERROR = 0.12  # at 4 bits; each further bit halves it
-
 
 @dataclass(frozen=True)
 class Steps:
@@ -48,12 +46,12 @@ class Costs:
 class Open:
     """A parameter whose width is to be chosen."""
 
-    count: int
+    count: float
+    """The values that it sends in a step, on average."""
     errors: Mapping[int, float]
-    """By width. Empty if no rank had a finite gradient other than zero."""
-
-    def error(self, bits: int) -> float:
-        return self.errors.get(bits, _USUAL_ERROR / 2 ** (bits - WIDTHS[0]))
+    """By width."""
+    measured: bool = True
+    """Otherwise no rank had a finite gradient other than zero, and `errors` are upper bounds."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ def decide(steps: Steps, costs: Costs, others: float, parameters: Mapping[str, O
         return max(seconds - hidden, seconds * steps.tail)
 
     widths = {
-        name: next((bits for bits in WIDTHS if each.error(bits) <= BUDGET), WIDTHS[-1])
+        name: next((bits for bits in WIDTHS if each.errors[bits] <= BUDGET), WIDTHS[-1])
         for name, each in parameters.items()
     }
     fastest = others + sum(parameters[name].count * costs.at(bits) for name, bits in widths.items())
@@ -99,7 +97,7 @@ def decide(steps: Steps, costs: Costs, others: float, parameters: Mapping[str, O
     # The slack goes, a bit at a time, to where it removes the most squared error for its bytes.
     def offer(name: str) -> tuple[float, str]:
         each, bits = parameters[name], widths[name]
-        return (each.error(bits + 1) ** 2 - each.error(bits) ** 2) / each.count, name
+        return (each.errors[bits + 1] ** 2 - each.errors[bits] ** 2) / max(each.count, 1), name
 
     seconds, limit = fastest, exposed(fastest) + SLACK * (steps.seconds - saving)
     offers = sorted(offer(name) for name, bits in widths.items() if bits < WIDTHS[-1])
@@ -124,9 +122,8 @@ def _waiting(steps: Steps) -> str:
 
 
 def _error(parameter: Open, bits: int) -> str:
-    if not parameter.errors:
-        return "no gradient to measure"
-    return f"error {parameter.error(bits):.1%}, budget {BUDGET:.0%}"
+    words = "error" if parameter.measured else "no gradient to measure; error at most"
+    return f"{words} {parameter.errors[bits]:.1%}, budget {BUDGET:.0%}"
 
 
 def _ms(seconds: float) -> str:

@@ -55,22 +55,23 @@ def time_reductions(
     return [statistics.median(each) for each in zip(*rounds, strict=True)]
 
 
-def sample(gradient: torch.Tensor, block: int) -> torch.Tensor:
-    """A copy of whole blocks from all over `gradient`."""
+def sample(gradient: torch.Tensor, block: int) -> torch.Tensor | None:
+    """Whole blocks from all over `gradient`, scaled to a peak of 1. None if it says nothing."""
     flat = gradient.detach().reshape(-1)
     blocks = flat.unfold(0, min(block, len(flat)), block)
-    # An odd stride does not keep to the same columns of a matrix whose width is a power of two.
-    stride = blocks.numel() // max(_SAMPLED_VALUES, block) | 1
-    return blocks[::stride].to(torch.float32, copy=True).flatten()
-
-
-def squared_errors(values: torch.Tensor, block: int) -> list[float] | None:
-    """At each width, relative to `values`. None if they are all zero, or not finite."""
-    peak = values.abs().max()
-    if not 0 < peak < torch.inf:
+    peaks = torch.maximum(blocks.amax(1), -blocks.amin(1))
+    if not 0 < peaks.max() < torch.inf:
         return None
-    values, kernels, errors = values / peak, kernels_for(values.device), []
-    decoded = torch.empty_like(values)
+    used = peaks.nonzero().flatten()
+    # An odd stride does not keep to the same columns of a matrix whose width is a power of two.
+    stride = len(used) * block // max(_SAMPLED_VALUES, block) | 1
+    chosen = used[::stride]
+    return (blocks[chosen].float() / peaks[chosen].max()).flatten()
+
+
+def squared_errors(values: torch.Tensor, block: int) -> list[float]:
+    """Those of a sample at each width, relative to it."""
+    kernels, decoded, errors = kernels_for(values.device), torch.empty_like(values), []
     for bits in WIDTHS:
         layout = Layout((Run(0, len(values), Format(bits, block)),), values.dtype)
         packet = values.new_empty(layout.nbytes, dtype=torch.uint8)

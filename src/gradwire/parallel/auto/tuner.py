@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,8 @@ from gradwire.parallel.plan import Choice
 _WARM_UP = 2
 """DDP regroups its buckets in these steps, and an optimizer allocates its state."""
 
-EXACT_STEPS = _WARM_UP + 3
+_TIMED = 3
+EXACT_STEPS = _WARM_UP + _TIMED
 
 
 class Tuner:
@@ -42,7 +44,7 @@ class Tuner:
     ) -> None:
         self._comm, self._block, self._shards, self._ordered = comm, block, shards, ordered
         self._open = {choice.name: choice for choice in choices if choice.reason == AUTO}
-        self._steps, self._started = 0, 0.0
+        self._steps, self._started, self._waited = 0, 0.0, 0.0
         self._timings: list[tuple[float, float]] = []
         """For each measured step, its length and its wait."""
         self._reductions: list[list[Choice]] = []
@@ -60,33 +62,38 @@ class Tuner:
             return f"exact for {EXACT_STEPS} steps, while it measures{self._note}"
         return self._decision.reason + self._note
 
-    def start_step(self, waited: float) -> None:
-        """Before a step's first reduction. `waited` is the last step's wait for communication."""
-        now = time.perf_counter()
+    def start_step(self) -> None:
+        """Before a step's first reduction."""
+        # Models share a queue, so the one that waits may not be the one whose gradients move.
+        now, waited = time.perf_counter(), self._comm.waited
         if self._steps > _WARM_UP:
-            self._timings.append((now - self._started, waited))
+            self._timings.append((now - self._started, waited - self._waited))
         if self._steps == EXACT_STEPS:
             self._apply(self._decide())
-        self._steps, self._started = self._steps + 1, now
+        self._steps, self._started, self._waited = self._steps + 1, now, waited
 
     def observe(
         self, parts: Iterable[tuple[Choice, torch.Tensor | None]], like: torch.Tensor
     ) -> None:
         """Takes the members of one reduction, with this rank's gradients, before it starts."""
-        if self._steps != EXACT_STEPS:
-            return
-        self._reductions.append([])
+        members, last = [], self._steps == EXACT_STEPS
         for choice, gradient in parts:
-            self._reductions[-1].append(choice)
-            if choice.name in self._open:
-                self._like = like.new_empty(0)
-                if gradient is not None:
-                    self._samples[choice.name] = probe.sample(gradient, self._block)
+            members.append(choice)
+            if choice.name not in self._open:
+                continue
+            self._like = like.new_empty(0)
+            # The last step's sample is the best, but a gradient may be absent or inf by then.
+            if gradient is None or (choice.name in self._samples and not last):
+                continue
+            if (sample := probe.sample(gradient, self._block)) is not None:
+                self._samples[choice.name] = sample
+        if self._steps > _WARM_UP:
+            self._reductions.append(members)
 
     def state_dict(self) -> dict[str, Any]:
         decision = self._decision
         return {
-            "placement": self._placement(),
+            "setting": self._setting(),
             "open": list(self._open),
             "reason": decision.reason if decision else None,
             "widths": dict(decision.widths) if decision else {},
@@ -95,16 +102,17 @@ class Tuner:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["reason"] is None:
             self._restart()
-        elif state["placement"] != self._placement():
-            self._restart(" (the checkpoint's plan was for other ranks, hosts or sharding)")
+        elif state["setting"] != self._setting():
+            self._restart(" (the checkpoint's plan was for other ranks, hosts, sharding or blocks)")
         elif set(state["open"]) != self._open.keys():
             self._restart(" (the checkpoint's plan was for other parameters)")
         else:
             self._restart(" (from a checkpoint)")
             self._apply(Decision(state["reason"], state["widths"]))
 
-    def _placement(self) -> dict[str, Any]:
-        return {"hosts": list(self._comm.link.topology.host_of), "shards": self._shards}
+    def _setting(self) -> dict[str, Any]:
+        ranks, hosts = list(self._comm.ranks), list(self._comm.link.topology.host_of)
+        return {"ranks": ranks, "hosts": hosts, "shards": self._shards, "block": self._block}
 
     def _restart(self, note: str = "") -> None:
         self._note, self._steps, self._timings, self._reductions = note, 0, [], []
@@ -122,15 +130,23 @@ class Tuner:
                 choice.format, choice.reason = Format(bits, self._block), f"{AUTO}: {why}"
 
     def _decide(self) -> Decision:
-        if self._like is None:
+        if self._like is None or not self._reductions:
             return Decision("exact, because no gradient is open to compression", {})
         counts = [sum(choice.count for choice in members) for members in self._reductions]
+        # The values of a usual step: under sharding, a step sends only the units that it ran.
+        sent: defaultdict[str, float] = defaultdict(float)
+        others = []
+        for choice in (choice for members in self._reductions for choice in members):
+            if choice.name in self._open:
+                sent[choice.name] += choice.count / _TIMED
+            else:
+                others.append(choice)
         # The rank that comes last to a reduction waits for the link alone, and not for its peers.
         by_step = list(zip(*self._share(self._timings), strict=True))
         steps = Steps(
             seconds=statistics.median(max(seconds for seconds, _ in ranks) for ranks in by_step),
             waited=statistics.median(min(waited for _, waited in ranks) for ranks in by_step),
-            tail=counts[-1] / sum(counts),
+            tail=min(_TIMED * counts[-1] / sum(counts), 1),
         )
         if decision := hidden_already(steps):
             return decision
@@ -144,18 +160,12 @@ class Tuner:
         errors = self._share(
             {name: probe.squared_errors(each, self._block) for name, each in self._samples.items()}
         )
-        sent = {choice.name: choice for members in self._reductions for choice in members}
         parameters = {
-            name: Open(choice.count, _mean_errors([rank.get(name) for rank in errors]))
-            for name, choice in self._open.items()
-            if name in sent
+            name: _open(sent[name], [each[name] for each in errors if name in each], self._block)
+            for name in self._open
         }
-        others = sum(
-            choice.count * costs.at(_bits(choice.format))
-            for name, choice in sent.items()
-            if name not in self._open
-        )
-        return decide(steps, costs, others, parameters)
+        fixed = sum(choice.count * costs.at(_bits(choice.format)) for choice in others) / _TIMED
+        return decide(steps, costs, fixed, parameters)
 
     def _share(self, value: Any) -> list[Any]:
         return self._comm.share(Signature(probe.PHASE), value)
@@ -173,11 +183,14 @@ def tuner_for(
     return Tuner(comm, choices, policy.block, shards, ordered)
 
 
-def _mean_errors(by_rank: Sequence[list[float] | None]) -> dict[int, float]:
-    by_width = zip(*filter(None, by_rank), strict=True)
-    return {
-        bits: statistics.fmean(each) ** 0.5 for bits, each in zip(WIDTHS, by_width, strict=False)
-    }
+def _open(count: float, squared_errors: Sequence[list[float]], block: int) -> Open:
+    """`squared_errors` come from the ranks that have a sample."""
+    if not squared_errors:
+        # Half a step for each value, in a block whose range is at most sqrt(2) of its norm.
+        bounds = {bits: (block / 2) ** 0.5 / (2**bits - 1) for bits in WIDTHS}
+        return Open(count, bounds, measured=False)
+    means = map(statistics.fmean, zip(*squared_errors, strict=True))
+    return Open(count, {bits: mean**0.5 for bits, mean in zip(WIDTHS, means, strict=True)})
 
 
 def _bits(format: Format) -> int | None:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -124,6 +124,10 @@ class ShardReducer:
             self._used.clear()
             self._flying.clear()
             self._sent.clear()
+
+    def waiting_for_weights(self) -> AbstractContextManager[None]:
+        """In backward, weights share the link with gradients, and may stand in line behind them."""
+        return self._waiting() if self._started and autograd.in_backward() else nullcontext()
 
     def _finish(self) -> None:
         # As under DDP, a parameter gets a gradient if any rank used it, and otherwise keeps none.

@@ -1,6 +1,7 @@
 """The all-gather that FSDP2 calls for a unit's weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,15 +17,18 @@ SAME_UNITS = (
     "inside one, and run the model on one rank alone only inside gw.unwrapped(model)."
 )
 
+Waiting = Callable[[], AbstractContextManager[None]]
+
 
 class _Gathering(dist.Work):
-    def __init__(self, handle: Handle) -> None:
+    def __init__(self, handle: Handle, waiting: Waiting) -> None:
         super().__init__()
-        self._handle = handle
+        self._handle, self._waiting = handle, waiting
 
     def wait(self, timeout: Any = None) -> bool:
         try:
-            self._handle.wait()
+            with self._waiting():
+                self._handle.wait()
         except MismatchError as error:
             raise MismatchError(f"{error} {SAME_UNITS}") from None
         return True
@@ -34,6 +38,8 @@ class WeightGather:
     """Follows FSDP2's `AllGather` interface. It never blocks, so a prefetch overlaps backward."""
 
     def __init__(self, comm: Communicator, serial: int, unit: str) -> None:
+        self.waiting: Waiting = nullcontext
+        """Wraps each wait for the weights."""
         self._comm = comm
         self._signature = Signature("the gathering of weights", {"model": serial, "unit": unit})
 
@@ -53,4 +59,4 @@ class WeightGather:
         pieces = output_tensor.view(comm.size, -1).unbind()
         if pieces[comm.rank].data_ptr() != input_tensor.data_ptr():
             pieces[comm.rank].copy_(input_tensor)
-        return _Gathering(comm.submit(comm.all_gather, self._signature, pieces))
+        return _Gathering(comm.submit(comm.all_gather, self._signature, pieces), self.waiting)

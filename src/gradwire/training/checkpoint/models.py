@@ -74,7 +74,7 @@ def capture_compression(model: nn.Module) -> dict[str, Any] | None:
 
 def prepare_compression(entry: str, model: nn.Module, matching: Matching) -> list[Callable]:
     """A saved plan counts only for a model that leaves the choice to `compression="auto"`."""
-    saved = matching.reader.value(entry) if entry in matching.reader.entries else None
+    saved = matching.saved(entry) if entry in matching.reader.entries else None
     plans = saved["auto"] if saved else {}
     return [
         partial(tuner.load_state_dict, plans[path])
