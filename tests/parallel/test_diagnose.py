@@ -6,7 +6,8 @@ import itertools
 import random
 import threading
 import warnings
-from collections import UserDict
+from collections import Counter, UserDict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -437,3 +438,27 @@ def test_bad_input():
         gw.diagnose(torch.jit.trace(small(), images()), images())
     with pytest.raises(RuntimeError, match="to have 3 channels"):
         gw.diagnose(conv_net(), images(channels=5))
+
+
+class KeepsStateInContainers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(4, 4, 3)
+        self.register_buffer("total", torch.zeros(4))
+        self.pair = (self.conv.weight, (self.total,))
+        self.calls, self.notes = Counter(forward=2), SimpleNamespace(last=None)
+
+    def forward(self, x):
+        weight, (total,) = self.pair
+        self.notes.last = nn.functional.conv2d(x, weight)
+        total.add_(1)
+        self.calls["forward"] += 1
+        return self.notes.last
+
+
+def test_state_inside_tuples_counters_and_namespaces_is_kept():
+    model = KeepsStateInContainers()
+    pair = model.pair
+    gw.diagnose(model, batch(0, shape=(2, 4, 8, 8)))
+    assert model.pair is pair and not model.total.any() and model.conv.weight.grad is None
+    assert model.calls == {"forward": 2} and model.notes.last is None

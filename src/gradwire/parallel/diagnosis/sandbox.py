@@ -6,12 +6,14 @@ the hooks on them, DDP's included, stay silent.
 """
 
 import copy
+import operator
 import random
 import sys
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,7 @@ from gradwire._torch.modules import BatchNorm
 from gradwire.parallel.batch_norm import unsynchronised
 from gradwire.parallel.unwrap import bare
 
-_DICTS = (dict, OrderedDict, defaultdict)
+_DICTS = (dict, OrderedDict, defaultdict, Counter)
 _COLLECTIONS = (list, deque, set)
 
 
@@ -43,12 +45,14 @@ class Snapshot:
             if isinstance(value, nn.Module):
                 self._classes.append((value, type(value)))  # A lazy module changes its class.
                 waiting.append(vars(value))
+            elif isinstance(value, SimpleNamespace):
+                waiting.append(vars(value))
             elif isinstance(value, torch.Generator):
                 self._generators.append((value, value.get_state()))
             elif type(value) in _DICTS + _COLLECTIONS:
                 self._contents.append((value, _flat(value)))
                 waiting += self._contents[-1][1]
-            elif type(value) is tuple:
+            elif isinstance(value, tuple):
                 waiting += value
 
     def restore(self, replace: Callable[[Any], Any] = lambda value: value) -> None:
@@ -59,7 +63,8 @@ class Snapshot:
                 continue
             container.clear()
             if isinstance(container, dict):
-                container.update(zip(wanted[::2], wanted[1::2], strict=True))
+                for key, value in zip(wanted[::2], wanted[1::2], strict=True):
+                    container[key] = value
             else:
                 (container.update if isinstance(container, set) else container.extend)(wanted)
         for module, kind in self._classes:
@@ -73,6 +78,11 @@ class Snapshot:
         copies: dict[int, torch.Tensor] = {}
 
         def replace(value: Any) -> Any:
+            if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
+                parts = list(map(replace, value))
+                if all(map(operator.is_, parts, value)):
+                    return value
+                return tuple(parts) if type(value) is tuple else type(value)(*parts)
             if not isinstance(value, torch.Tensor):
                 return bare(value) if isinstance(value, nn.Module) else value
             if id(value) not in copies:
