@@ -123,21 +123,24 @@ def main() -> None:
     parser.add_argument("--seeds", type=whole_number(1), default=3)
     parser.add_argument("--steps", type=whole_number(1), default=400)
     parser.add_argument("--jobs", type=whole_number(1), default=1, help="runs at a time")
+    parser.add_argument("--tasks", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--bits", nargs="+", type=int, choices=range(2, 9), default=[2, 3])
+    parser.add_argument("--codecs", nargs="+", choices=CANDIDATES, default=list(CANDIDATES))
     options = parser.parse_args()
-    rows = [("exact", 0), *((name, bits) for bits in (2, 3) for name in CANDIDATES)]
+    rows = [("exact", 0), *((name, bits) for bits in options.bits for name in options.codecs)]
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(options.jobs, mp_context=context) as pool:
         runs = {
             (row, name): [
                 pool.submit(train, name, *row, seed, options.steps) for seed in range(options.seeds)
             ]
-            for row, name in itertools.product(rows, SETTINGS)
+            for row, name in itertools.product(rows, options.tasks)
         }
-        columns = [f"{name} {each}" for name in SETTINGS for each in ("loss", "accuracy")]
+        columns = [f"{name} {each}" for name in options.tasks for each in ("loss", "accuracy")]
         print(f"| bits | codec | {' | '.join(columns)} |\n{'|---' * (len(columns) + 2)}|")
         for row in rows:
             cells = [str(row[1] or ""), row[0]]
-            for name in SETTINGS:
+            for name in options.tasks:
                 ours, exact = ([run.result() for run in runs[r, name]] for r in (row, rows[0]))
                 loss, accuracy = map(statistics.fmean, zip(*ours, strict=True))
                 changes = [a[0] / b[0] - 1 for a, b in zip(ours, exact, strict=True)]

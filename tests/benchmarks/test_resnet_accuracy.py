@@ -1,15 +1,13 @@
 import re
-from pathlib import Path
 
 import pytest
 
 from tests import launch
+from tests.examples.data import needs_fashion_mnist
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    not Path("/usr/share/datasets/fashion-mnist").is_dir(), reason="Fashion-MNIST is not installed"
-)
+@needs_fashion_mnist
 def test_a_resnet_at_four_bits_reaches_the_exact_accuracy():
     script = launch.ROOT / "benchmarks" / "resnet_accuracy.py"
     output = launch.run([*launch.TORCHRUN, 2, script, "--seeds", 1])

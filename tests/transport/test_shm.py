@@ -118,6 +118,19 @@ def test_a_wrong_variable(ranks):
     ranks(2).run(check_variable)
 
 
+def check_wire_versions():
+    group = dist.new_group()
+    with (
+        mock.patch("gradwire.collectives.negotiation.WIRE_VERSION", 7 + dist.get_rank()),
+        pytest.raises(ValueError, match=r"wire format .* is 7 on rank 0 but 8 on rank 1"),
+    ):
+        gw.all_reduce(torch.ones(1), group=group)
+
+
+def test_ranks_that_would_read_each_other_wrongly_refuse(ranks):
+    ranks(2).run(check_wire_versions)
+
+
 def check_tls():
     group = dist.new_group()
     with mock.patch.dict(os.environ, GLOO_DEVICE_TRANSPORT="TCP_TLS"):

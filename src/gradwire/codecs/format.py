@@ -5,6 +5,9 @@ from typing import Literal, NamedTuple
 
 import torch
 
+WIRE_VERSION = 2
+"""Ranks compare this. It must change whenever the same settings come to mean other bytes."""
+
 COMPRESSIBLE = (torch.float32, torch.float16, torch.bfloat16)
 """The dtypes that a format other than `EXACT` accepts."""
 

@@ -129,6 +129,11 @@ def _plan(
                 "compression='auto' measures a model's steps, and all_reduce has only a tensor. "
                 "Name a width, such as the one that `gradwire doctor` advises."
             )
+        if policy.error_feedback:
+            raise ValueError(
+                "error_feedback follows a model's gradients from step to step, and all_reduce has "
+                "only a tensor. Pass a Compression without it."
+            )
         if policy.exclude or policy.overrides:
             raise ValueError(
                 "exclude and overrides name a model's parameters, and all_reduce has only a "

@@ -27,6 +27,9 @@ class Cell:
     widest: int
     """The bytes of the largest packet."""
 
+    def part_of(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
+        return None if tensor is None else tensor[self.start : self.stop]
+
 
 @lru_cache(maxsize=512)
 def cut(runs: tuple[Run, ...], dtype: torch.dtype, owners: int, grain: int = 1) -> tuple[Cell, ...]:

@@ -113,17 +113,21 @@ class Communicator:
         runs: tuple[Run, ...],
         divisor: int,
         ordered: bool | None = None,
+        lost: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Sums `values` in place and divides. `runs` cover it, or are empty for an exact sum."""
+        """Sums `values` in place and divides. `runs` cover it, or are empty for an exact sum.
+
+        `lost` is for error feedback, as `compressed` describes.
+        """
         link, host = self.link, self._host
         if self._gpus and (nccl := self._gpus.nccl_for(values)):
-            nccl.all_reduce(values, runs, divisor, ordered)
+            nccl.all_reduce(values, runs, divisor, ordered, lost)
         elif self.size == 1 or self._unusable:
             self.agree(signature)
         elif runs:
             self.agree(signature)
             schedule = two_level if link.topology.two_levels else compressed
-            schedule.all_reduce(link, values, runs, divisor)
+            schedule.all_reduce(link, values, runs, divisor, lost)
         elif not values.is_cpu:
             values.copy_(self.all_reduce(signature, values.cpu(), runs, divisor))
         elif host is not None and values.dtype in host.dtypes:
@@ -148,16 +152,18 @@ class Communicator:
         runs: scatter.RowRuns,
         divisor: int,
         ordered: bool | None = None,
+        lost: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Returns row `rank % len(rows)` of the sum of all ranks' `rows`, which it overwrites."""
         if self._gpus and (nccl := self._gpus.nccl_for(rows)):
-            nccl.reduce_scatter(rows, runs, divisor, ordered)
+            nccl.reduce_scatter(rows, runs, divisor, ordered, lost)
         elif not scatter.is_direct(self.link, rows, runs):
-            self.all_reduce(signature, rows.view(-1), scatter.joined(runs, rows.shape[1]), divisor)
+            joined, flat = scatter.joined(runs, rows.shape[1]), scatter.flat(lost)
+            self.all_reduce(signature, rows.view(-1), joined, divisor, lost=flat)
         else:
             self.agree(signature)
             if runs:
-                scatter.compressed_scatter(self.link, rows, runs, divisor)
+                scatter.compressed_scatter(self.link, rows, runs, divisor, lost)
             else:
                 scatter.exact_scatter(self.link, rows, divisor)
         return rows[self.rank % len(rows)]

@@ -30,6 +30,8 @@ class Compression:
         overrides: maps such patterns to a width, to None (exact) or to a `Compression`, whose
             `bits` and `block` count. The first match wins, whatever the parameter's size.
             `stats(model).plan` is such a mapping, which pins every parameter.
+        error_feedback: whether what compression drops from a gradient joins the next one. Each
+            rank then keeps 4 bytes for each compressed value.
     """
 
     bits: int | str
@@ -37,6 +39,7 @@ class Compression:
     min_size: int
     exclude: tuple[Pattern, ...]
     overrides: tuple[tuple[Pattern, "Compression | None"], ...]
+    error_feedback: bool = False
 
     def __init__(
         self,
@@ -46,7 +49,12 @@ class Compression:
         min_size: int = 1024,
         exclude: Pattern | Iterable[Pattern] = (),
         overrides: Mapping[Any, Any] | Iterable[tuple[Pattern, Any]] | None = None,
+        error_feedback: bool = False,
     ) -> None:
+        if not isinstance(error_feedback, bool):
+            raise ValueError(
+                f"error_feedback={error_feedback!r} is not accepted. Use True or False."
+            )
         width = AUTO if _spelled(bits) == AUTO else _width(bits)
         if width is None:
             raise ValueError(
@@ -71,6 +79,7 @@ class Compression:
                 (_pattern("overrides", pattern), _override(pattern, value, block))
                 for pattern, value in pairs.items()
             ),
+            "error_feedback": error_feedback,
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
@@ -85,7 +94,8 @@ def settings_of(policy: Compression | None) -> dict[str, object]:
     if policy is None:
         return {"compression": None}
     name = policy.bits if isinstance(policy.bits, str) else f"{policy.bits}bit"
-    return {"compression": name, "block": policy.block, "min_size": policy.min_size}
+    fields = {each: getattr(policy, each) for each in ("block", "min_size", "error_feedback")}
+    return {"compression": name, **fields}
 
 
 def parse(compression: object) -> Compression | None:
@@ -142,10 +152,10 @@ def _override(pattern: Pattern, value: Any, block: int) -> Compression | None:
     if value is None or _spelled(value) == "exact":
         return None
     if isinstance(value, Compression) and value.bits != AUTO:
-        if value.exclude or value.overrides:
+        if value.exclude or value.overrides or value.error_feedback:
             raise ValueError(
-                f"The override for {pattern!r} has patterns of its own. Move them to the outer "
-                "Compression."
+                f"The override for {pattern!r} has patterns or error_feedback of its own. Move "
+                "them to the outer Compression."
             )
         return value
     planned = re.fullmatch(r"(.+)/([0-9]+)", _spelled(value))  # as in `stats(model).plan`

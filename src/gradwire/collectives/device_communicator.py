@@ -26,14 +26,19 @@ class DeviceCommunicator:
         self._nccl = transport
 
     def all_reduce(
-        self, values: torch.Tensor, runs: tuple[Run, ...], divisor: int, ordered: bool | None
+        self,
+        values: torch.Tensor,
+        runs: tuple[Run, ...],
+        divisor: int,
+        ordered: bool | None,
+        lost: torch.Tensor | None,
     ) -> None:
         link = self.link
         if link.size == 1 or not values.numel():
             return
         if runs:
             schedule = two_level if link.topology.two_levels else compressed
-            schedule.all_reduce(link, values, runs, divisor)
+            schedule.all_reduce(link, values, runs, divisor, lost)
         elif ordered or values.dtype not in SUMS:
             exact.all_reduce(link, values, divisor)
         else:
@@ -42,7 +47,12 @@ class DeviceCommunicator:
             self._count_ring(2 * values.nbytes)
 
     def reduce_scatter(
-        self, rows: torch.Tensor, runs: scatter.RowRuns, divisor: int, ordered: bool | None
+        self,
+        rows: torch.Tensor,
+        runs: scatter.RowRuns,
+        divisor: int,
+        ordered: bool | None,
+        lost: torch.Tensor | None,
     ) -> None:
         link = self.link
         if not (runs or ordered) and rows.dtype in SUMS and 1 < link.size == len(rows):
@@ -50,9 +60,10 @@ class DeviceCommunicator:
             divide(rows[link.rank], divisor)
             self._count_ring(rows.nbytes)
         elif not scatter.is_direct(link, rows, runs):
-            self.all_reduce(rows.view(-1), scatter.joined(runs, rows.shape[1]), divisor, ordered)
+            joined = scatter.joined(runs, rows.shape[1])
+            self.all_reduce(rows.view(-1), joined, divisor, ordered, scatter.flat(lost))
         elif runs:
-            scatter.compressed_scatter(link, rows, runs, divisor)
+            scatter.compressed_scatter(link, rows, runs, divisor, lost)
         else:
             scatter.exact_scatter(link, rows, divisor)
 

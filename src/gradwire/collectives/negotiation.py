@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
+from gradwire.codecs.format import WIRE_VERSION
 from gradwire.collectives.greeting import Greeting
 from gradwire.collectives.signature import Signature
 from gradwire.errors import MismatchError
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from gradwire.transport.shm.transport import ShmTransport
 
 PHASE = "the choice of a transport"
+_FORMAT = "the wire format of the installed gradwire"
 _VARIABLE = "GRADWIRE_TRANSPORT"
 _PATIENCE = 30.0
 
@@ -60,9 +62,8 @@ class Negotiation:
         wanted = written.strip().lower() or "auto"
         # Whoever chose TLS or InfiniBand for gloo does not want plain sockets beside it.
         wire = os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP")
-        self._greeting.exchange(
-            Signature(PHASE, {_VARIABLE: wanted, "GLOO_DEVICE_TRANSPORT": wire})
-        )
+        details = {_VARIABLE: wanted, "GLOO_DEVICE_TRANSPORT": wire, _FORMAT: WIRE_VERSION}
+        self._greeting.exchange(Signature(PHASE, details))
         if wanted not in ("auto", "shm", "c10d"):
             raise MismatchError(f"{_VARIABLE}={written!r} is not accepted. Use auto, shm or c10d.")
         if len(self._topology.host_of) == 1:

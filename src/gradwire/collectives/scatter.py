@@ -8,6 +8,7 @@ import torch
 from gradwire.codecs import Run, kernels_for
 from gradwire.collectives import chain, exact
 from gradwire.collectives.cells import Cell, cut
+from gradwire.collectives.compressed import subtract_decoded
 from gradwire.collectives.link import Link, Round, Stage
 
 RowRuns = tuple[tuple[Run, ...], ...]
@@ -29,10 +30,12 @@ def exact_scatter(link: Link, rows: torch.Tensor, divisor: int) -> None:
     link.run(one_round(rows[:, at : at + step].unbind()) for at in range(0, rows.shape[1], step))
 
 
-def compressed_scatter(link: Link, rows: torch.Tensor, runs: RowRuns, divisor: int) -> None:
-    """A value is quantised once, and not at all by its owner."""
+def compressed_scatter(
+    link: Link, rows: torch.Tensor, runs: RowRuns, divisor: int, lost: torch.Tensor | None
+) -> None:
+    """A value is quantised once, and not at all by its owner. `lost` is as in `compressed`."""
     cells = zip_longest(*(cut(each, rows.dtype, 1, link.grain) for each in runs))
-    link.run(_round(link, rows, each, divisor) for each in cells)
+    link.run(_round(link, rows, each, divisor, lost) for each in cells)
 
 
 def joined(runs: RowRuns, width: int) -> tuple[Run, ...]:
@@ -42,7 +45,17 @@ def joined(runs: RowRuns, width: int) -> tuple[Run, ...]:
     )
 
 
-def _round(link: Link, rows: torch.Tensor, cells: Sequence[Cell | None], divisor: int) -> Round:
+def flat(lost: torch.Tensor | None) -> torch.Tensor | None:
+    return None if lost is None else lost.view(-1)
+
+
+def _round(
+    link: Link,
+    rows: torch.Tensor,
+    cells: Sequence[Cell | None],
+    divisor: int,
+    lost: torch.Tensor | None,
+) -> Round:
     kernels, count, own = kernels_for(rows.device), len(link.peers), cells[link.rank]
     widest = max(cell.widest for cell in cells if cell is not None)
     with link.scratch.borrow(2 * count, widest, torch.uint8, rows.device) as packets:
@@ -50,7 +63,11 @@ def _round(link: Link, rows: torch.Tensor, cells: Sequence[Cell | None], divisor
         for row, peer in enumerate(link.peers):
             if (cell := cells[peer]) is not None:
                 sends.append((peer, packets[row, : cell.widest]))
-                kernels.encode(rows[peer, cell.start : cell.stop], cell.layouts[0], sends[-1][1])
+                values, packet = rows[peer, cell.start : cell.stop], sends[-1][1]
+                kernels.encode(values, cell.layouts[0], packet)
+                if lost is not None:
+                    dropped = lost[peer, cell.start : cell.stop].copy_(values)
+                    subtract_decoded(link, dropped, [(packet, cell.layouts[0])], 1)
         received = packets[count:, : own.widest if own else 0]
         yield Stage(sends, list(zip(link.peers, received, strict=True)), link.one_host)
         if own is not None:

@@ -13,7 +13,9 @@ from gradwire.collectives.link import Link, Round, together
 from gradwire.collectives.summation import sum_in_order
 
 
-def all_reduce(link: Link, values: torch.Tensor, runs: tuple[Run, ...], divisor: int) -> None:
+def all_reduce(
+    link: Link, values: torch.Tensor, runs: tuple[Run, ...], divisor: int, lost: torch.Tensor | None
+) -> None:
     # Summing hosts first would break rank order, so exact runs take the exact schedule.
     kept = [values[run.start : run.start + run.count] for run in runs if run.format == EXACT]
     if kept:
@@ -24,7 +26,7 @@ def all_reduce(link: Link, values: torch.Tensor, runs: tuple[Run, ...], divisor:
     # Not `link.grain`: a cell has one carrier, so long cells would leave the others idle.
     cells, width = cut(lossy, torch.float32, len(link.topology.hosts)), link.topology.widest
     link.run(
-        _round(link, values, cells[first : first + width], divisor)
+        _round(link, values, cells[first : first + width], divisor, lost)
         for first in range(0, len(cells), width)
     )
 
@@ -33,7 +35,9 @@ def all_reduce(link: Link, values: torch.Tensor, runs: tuple[Run, ...], divisor:
             target.copy_(result)
 
 
-def _round(link: Link, values: torch.Tensor, cells: Sequence[Cell], divisor: int) -> Round:
+def _round(
+    link: Link, values: torch.Tensor, cells: Sequence[Cell], divisor: int, lost: torch.Tensor | None
+) -> Round:
     topology = link.topology
     shares = [values[cell.start : cell.stop] for cell in cells]
     with ExitStack() as buffers:
@@ -59,6 +63,7 @@ def _round(link: Link, values: torch.Tensor, cells: Sequence[Cell], divisor: int
                 total,
                 cells[index],
                 divisor,
+                cells[index].part_of(lost),
             )
             for index, total in totals.items()
         ]
@@ -67,3 +72,9 @@ def _round(link: Link, values: torch.Tensor, cells: Sequence[Cell], divisor: int
             if total is not shares[index]:
                 shares[index].copy_(total)
     yield from carriers.hand_out(link, shares)
+    if lost is not None:
+        # Which rank carries a value depends on the bucket, so a host's ranks take equal parts.
+        parts = [lost[cell.start : cell.stop] for cell in cells]
+        for index in totals:
+            parts[index] /= len(topology.hosts[topology.host_of[link.rank]])
+        yield from carriers.hand_out(link, parts)

@@ -15,7 +15,6 @@ from gradwire.collectives.communicator import Communicator, communicator
 from gradwire.collectives.compression import Compression, parse, settings_of
 from gradwire.collectives.signature import Signature
 from gradwire.parallel import layout
-from gradwire.parallel.auto.tuner import tuner_for
 from gradwire.parallel.buckets import BucketReducer
 from gradwire.parallel.classifier import check_left_alone
 from gradwire.parallel.guard import Guard
@@ -108,8 +107,8 @@ class Attachment:
             _check_hookable(ddp)
             check_left_alone(ddp)
         plan = self.agree_on_plan(comm, ddp.module, ddp.parameters_to_ignore)
-        tuner = tuner_for(self.policy, comm, plan.values(), None, self.ordered)
-        self._reducer = BucketReducer(ddp, comm, plan, next(comm.serials), self.ordered, tuner)
+        serial = next(comm.serials)
+        self._reducer = BucketReducer(ddp, comm, plan, serial, self.policy, self.ordered)
         self._guard = Guard(plan, ddp.parameters_to_ignore)
         if not just_built:
             self._reducer.unverified = {each for each in plan if each.dim() in (4, 5)}

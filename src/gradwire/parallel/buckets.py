@@ -12,10 +12,11 @@ from gradwire._torch import autograd
 from gradwire._torch import ddp as ddp_internals
 from gradwire.codecs import Format, Run
 from gradwire.collectives.communicator import Communicator
+from gradwire.collectives.compression import Compression
 from gradwire.collectives.signature import Signature
 from gradwire.collectives.worker import Handle
 from gradwire.parallel import layout
-from gradwire.parallel.auto.tuner import Tuner
+from gradwire.parallel.feedback import Part, compressed_parts, with_feedback
 from gradwire.parallel.plan import Choice, runs_of
 from gradwire.parallel.stats import Meter, Step
 
@@ -27,6 +28,7 @@ class _Bucket(NamedTuple):
     members: tuple[tuple[int, Format], ...]
     signature: Signature
     runs: tuple[Run, ...]
+    compressed: tuple[Part, ...] = ()
 
 
 class BucketReducer:
@@ -38,10 +40,10 @@ class BucketReducer:
         comm: Communicator,
         plan: dict[nn.Parameter, Choice],
         serial: int,
+        policy: Compression | None = None,
         ordered: bool | None = None,
-        tuner: Tuner | None = None,
     ) -> None:
-        self.meter = Meter(comm, list(plan.values()), tuner)
+        self.meter = Meter(comm, list(plan.values()), policy, None, ordered)
         self.unverified: set[nn.Parameter] = set()
         """Parameters whose layout may have changed between DDP's construction and ours."""
         # DDP's C++ reducer holds this object, and the garbage collector cannot see that cycle.
@@ -73,7 +75,7 @@ class BucketReducer:
             if self._comm.uses_nccl(values):
                 self._compare_once(index, known.signature)
             handle = self._comm.submit(
-                self._task, known.signature, values, known.runs, self._divisor, self.meter.step
+                self._task, known.signature, values, known, self._divisor, self.meter.step
             )
             self._handles.append(handle)
             future = handle.get_future()
@@ -108,7 +110,8 @@ class BucketReducer:
                 "bucket": index,
                 "contents": [f"{choice.name} {choice.format}" for choice in choices],
             }
-            known = self._buckets[index] = _Bucket(members, Signature(PHASE, details), runs)
+            parts = compressed_parts(choices, (each.numel() for each in parameters))
+            known = self._buckets[index] = _Bucket(members, Signature(PHASE, details), runs, parts)
         return known
 
     def _compare_once(self, index: int, signature: Signature) -> None:
@@ -121,13 +124,16 @@ class BucketReducer:
         self,
         signature: Signature,
         values: torch.Tensor,
-        runs: tuple[Run, ...],
+        bucket: _Bucket,
         divisor: int,
         step: Step,
     ) -> torch.Tensor:
-        size = self._comm.size
-        with self.meter.counting(step, 2 * (size - 1) * values.nbytes // size if runs else None):
-            return self._comm.all_reduce(signature, values, runs, divisor, self._ordered)
+        size, runs = self._comm.size, bucket.runs
+        with (
+            self.meter.counting(step, 2 * (size - 1) * values.nbytes // size if runs else None),
+            with_feedback(self.meter.feedback, signature, values, bucket.compressed) as lost,
+        ):
+            return self._comm.all_reduce(signature, values, runs, divisor, self._ordered, lost)
 
     def _reduce_sparse(self, values: torch.Tensor) -> torch.futures.Future[torch.Tensor]:
         work = dist.all_reduce(

@@ -11,7 +11,9 @@ from torch import nn
 
 from gradwire._torch.ddp import without_compiler
 from gradwire.collectives.communicator import Communicator
+from gradwire.collectives.compression import AUTO, Compression
 from gradwire.parallel.auto.tuner import Tuner
+from gradwire.parallel.feedback import Feedback
 from gradwire.parallel.plan import Choice
 from gradwire.transport import streams
 
@@ -28,10 +30,26 @@ class Step:
 
 
 class Meter:
-    """Counts the gradient traffic of one model, and keeps its tuner, if it has one, informed."""
+    """Counts the gradient traffic of one model, and holds what `policy` makes it remember.
 
-    def __init__(self, comm: Communicator, choices: list[Choice], tuner: Tuner | None) -> None:
-        self.comm, self.choices, self.tuner = comm, choices, tuner
+    `shards` is None for replicas.
+    """
+
+    def __init__(
+        self,
+        comm: Communicator,
+        choices: list[Choice],
+        policy: Compression | None,
+        shards: int | None,
+        ordered: bool | None,
+    ) -> None:
+        self.comm, self.choices = comm, choices
+        self.tuner: Tuner | None = None
+        self.feedback: Feedback | None = None
+        if policy and policy.bits == AUTO:
+            self.tuner = Tuner(comm, choices, policy.block, shards, ordered)
+        if policy and policy.error_feedback and comm.size > 1:
+            self.feedback = Feedback(comm, shards)
         self.step = Step()
         self.steps = 0
 
@@ -91,6 +109,8 @@ class Stats:
     shapes: Mapping[str, tuple[int, ...]]
     auto: str = ""
     """Under `compression="auto"`, what it chose and why."""
+    residual_bytes: int = 0
+    """What this rank keeps for error feedback."""
 
     def __repr__(self) -> str:
         from rich import box
@@ -105,12 +125,15 @@ class Stats:
         text = io.StringIO()
         Console(file=text, width=200, force_jupyter=False, color_system=None).print(table)
         ratio = f" ({self.bytes_uncompressed / self.bytes_sent:.1f}x)" if self.bytes_sent else ""
+        kept = self.residual_bytes
+        extras = f"\nerror feedback: {kept:,} bytes of residuals" if kept else ""
+        extras += f"\nauto: {self.auto}" if self.auto else ""
         return (
             f"{text.getvalue()}\n"
             f"step {self.steps}: sent {self.bytes_sent:,} bytes for {self.bytes_uncompressed:,}"
             f"{ratio}, {self.bytes_between_hosts:,} of them to other hosts; "
-            f"waited {self.wait_seconds * 1e3:.1f} ms\ntransport: {self.transport}"
-        ) + (f"\nauto: {self.auto}" if self.auto else "")
+            f"waited {self.wait_seconds * 1e3:.1f} ms\ntransport: {self.transport}{extras}"
+        )
 
 
 def meter_of(module: nn.Module) -> Meter | None:
@@ -138,4 +161,5 @@ def stats(model: nn.Module) -> Stats:
         reasons={choice.name: choice.reason for choice in choices if choice.reason},
         shapes={choice.name: choice.shape for choice in choices},
         auto=meter.tuner.reason if meter.tuner else "",
+        residual_bytes=meter.feedback.nbytes if meter.feedback else 0,
     )

@@ -10,7 +10,7 @@ import torch
 
 from gradwire.codecs import EXACT, Format
 from gradwire.collectives.communicator import Communicator
-from gradwire.collectives.compression import AUTO, Compression
+from gradwire.collectives.compression import AUTO
 from gradwire.collectives.signature import Signature
 from gradwire.parallel.auto import probe
 from gradwire.parallel.auto.decision import (
@@ -169,18 +169,6 @@ class Tuner:
 
     def _share(self, value: Any) -> list[Any]:
         return self._comm.share(Signature(probe.PHASE), value)
-
-
-def tuner_for(
-    policy: Compression | None,
-    comm: Communicator,
-    choices: Iterable[Choice],
-    shards: int | None,
-    ordered: bool | None,
-) -> Tuner | None:
-    if policy is None or policy.bits != AUTO:
-        return None
-    return Tuner(comm, choices, policy.block, shards, ordered)
 
 
 def _open(count: float, squared_errors: Sequence[list[float]], block: int) -> Open:

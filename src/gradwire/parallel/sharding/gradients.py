@@ -16,8 +16,8 @@ from gradwire.collectives.communicator import Communicator
 from gradwire.collectives.compression import Compression
 from gradwire.collectives.signature import Signature
 from gradwire.collectives.worker import Handle
-from gradwire.parallel.auto.tuner import tuner_for
 from gradwire.parallel.buckets import PHASE
+from gradwire.parallel.feedback import Part, compressed_parts, with_feedback
 from gradwire.parallel.plan import Choice
 from gradwire.parallel.rows import row_counts
 from gradwire.parallel.stats import Meter, Step
@@ -95,8 +95,7 @@ class ShardReducer:
     ) -> None:
         self.units, self.whole = units, whole
         choices = [choice for unit in units for choice in unit.choices.values()]
-        tuner = tuner_for(policy, comm, choices, shards, ordered)
-        self.meter = Meter(comm, [*choices, *whole.values()], tuner)
+        self.meter = Meter(comm, [*choices, *whole.values()], policy, shards, ordered)
         self._comm, self._shards, self._serial = comm, shards, serial
         self._ordered, self._device = ordered, device
         self._started = False
@@ -175,18 +174,29 @@ class ShardReducer:
         unit.held.clear()
         contents = tuple(f"{each.name} {each.format}" for each in choices)
         signature = self._signature(f"unit {unit.name!r}", contents)
-        handle = self._comm.submit(self._reduce, signature, rows, packing.runs, self.meter.step)
+        parts = compressed_parts(choices, (counts[0] for counts in packing.counts))
+        step = self.meter.step
+        handle = self._comm.submit(self._reduce, signature, rows, packing.runs, parts, step)
         self._flying.append(handle)
         self._sent.append((members, packing, handle))
 
     def _reduce(
-        self, signature: Signature, rows: torch.Tensor, runs: scatter.RowRuns, step: Step
+        self,
+        signature: Signature,
+        rows: torch.Tensor,
+        runs: scatter.RowRuns,
+        parts: tuple[Part, ...],
+        step: Step,
     ) -> torch.Tensor:
         comm = self._comm
         trips = 1 if scatter.is_direct(comm.link, rows, runs) else 2
         exact = trips * (comm.size - 1) * rows.nbytes // comm.size
-        with self.meter.counting(step, exact if runs else None):
-            return comm.reduce_scatter(signature, rows, runs, comm.size, self._ordered).clone()
+        with (
+            self.meter.counting(step, exact if runs else None),
+            with_feedback(self.meter.feedback, signature, rows, parts) as lost,
+        ):
+            own = comm.reduce_scatter(signature, rows, runs, comm.size, self._ordered, lost)
+        return own.clone()
 
     def _reduce_whole(self, parameters: list[nn.Parameter]) -> None:
         comm = self._comm

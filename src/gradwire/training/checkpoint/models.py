@@ -1,4 +1,4 @@
-"""Models in a checkpoint: their state dicts under plain keys, and their automatic plans."""
+"""Models in a checkpoint: their state dicts under plain keys, and their compression state."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,8 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradwire._torch.replicas import managed_parameters
-from gradwire.parallel.auto.tuner import Tuner
-from gradwire.parallel.stats import meter_of
+from gradwire.parallel.stats import Meter, meter_of
 from gradwire.parallel.unwrap import bare, plain_keys, shardings
 from gradwire.training.checkpoint.matching import Matching
 
@@ -68,23 +67,30 @@ def prepare(name: str, model: nn.Module, saved: Any, matching: Matching) -> Call
 
 
 def capture_compression(model: nn.Module) -> dict[str, Any] | None:
-    plans = {path: tuner.state_dict() for path, tuner in _tuners(model).items()}
-    return {"auto": plans} if plans else None
+    meters = _meters(model).items()
+    state = {
+        "auto": {path: each.tuner.state_dict() for path, each in meters if each.tuner},
+        "feedback": {path: each.feedback.state_dict() for path, each in meters if each.feedback},
+    }
+    return state if any(state.values()) else None
 
 
 def prepare_compression(entry: str, model: nn.Module, matching: Matching) -> list[Callable]:
-    """A saved plan counts only for a model that leaves the choice to `compression="auto"`."""
+    """Saved state counts only for a model whose own `compression=` calls for it."""
     saved = matching.saved(entry) if entry in matching.reader.entries else None
-    plans = saved["auto"] if saved else {}
-    return [
-        partial(tuner.load_state_dict, plans[path])
-        for path, tuner in _tuners(model).items()
-        if path in plans
-    ]
+    plans, feedback = (saved["auto"], saved["feedback"]) if saved else ({}, {})
+    fills: list[Callable] = []
+    for path, meter in _meters(model).items():
+        if meter.tuner and path in plans:
+            fills.append(partial(meter.tuner.load_state_dict, plans[path]))
+        if meter.feedback:
+            own = matching.reader.read_all(feedback.get(path)) if matching.same_size else None
+            fills.append(partial(meter.feedback.load_state_dict, own))
+    return fills
 
 
-def _tuners(model: nn.Module) -> dict[str, Tuner]:
+def _meters(model: nn.Module) -> dict[str, Meter]:
     """Those of `model` and of its parts, by the path that each has with no wrapper."""
-    meters = {f"{name}." if name else "": meter_of(each) for name, each in model.named_modules()}
-    tuners = {key: meter.tuner for key, meter in meters.items() if meter and meter.tuner}
-    return {path.rstrip("."): tuners[key] for key, path in plain_keys(model, tuners).items()}
+    found = {f"{name}." if name else "": meter_of(each) for name, each in model.named_modules()}
+    meters = {key: meter for key, meter in found.items() if meter}
+    return {path.rstrip("."): meters[key] for key, path in plain_keys(model, meters).items()}
