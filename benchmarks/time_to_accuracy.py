@@ -41,6 +41,7 @@ class Setting(NamedTuple):
     final: int
     """Those of the evaluation after the exact run's number of steps."""
     powersgd_rank: int
+    bucket_mb: int | None = None
 
 
 SETTINGS = {
@@ -61,17 +62,18 @@ SETTINGS = {
 }
 
 
-def wrap(network: torch.nn.Module, method: str) -> DistributedDataParallel:
+def wrap(network: torch.nn.Module, method: str, bucket_mb: int | None) -> DistributedDataParallel:
     options: dict[str, Any] = {"gradient_as_bucket_view": True}  # DDP's faster setting
     family, _, detail = method.partition(" ")
-    if family == "gradwire":
-        return gw.replicate(network, compression=None if detail == "exact" else detail, **options)
     if family == "PowerSGD":
         # One bucket: the hook starts collectives from callbacks, in no fixed order between buckets.
         model = DistributedDataParallel(network, bucket_cap_mb=1000, **options)
         state = powersgd.PowerSGDState(None, int(detail), start_powerSGD_iter=5)
         model.register_comm_hook(state, powersgd.powerSGD_hook)
         return model
+    options["bucket_cap_mb"] = bucket_mb
+    if family == "gradwire":
+        return gw.replicate(network, compression=None if detail == "exact" else detail, **options)
     model = DistributedDataParallel(network, **options)
     if hook := common.STOCK_HOOKS[method]:
         model.register_comm_hook(None, hook)
@@ -87,7 +89,7 @@ class Run:
         network = setting.task.network()
         update = get_ema_multi_avg_fn(AVERAGE_DECAY)
         self.average = AveragedModel(network, multi_avg_fn=update, use_buffers=True)
-        self.model = wrap(network, method)
+        self.model = wrap(network, method, setting.bucket_mb)
         self.optimizer = setting.task.optimizer(self.model.parameters())
         self.schedule = torch.optim.lr_scheduler.LinearLR(self.optimizer, 0.1, total_iters=WARM_UP)
         self.order = torch.Generator().manual_seed(seed)
@@ -149,12 +151,9 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=whole_number(0), default=[0, 1, 2])
     parser.add_argument("--steps", type=whole_number(TURNS), default=200)
     parser.add_argument(
-        "--tune-powersgd",
-        nargs="+",
-        type=whole_number(1),
-        metavar="RANK",
-        help="run only stock DDP, and PowerSGD at these ranks",
+        "--methods", nargs="+", help="beside stock DDP, such as 'PowerSGD 8' or 'gradwire 3bit'"
     )
+    parser.add_argument("--bucket-mb", type=whole_number(1), help="default: DDP's own")
     options = parser.parse_args()
     torch.set_num_threads(1)
     world = gw.init(backend="gloo")
@@ -164,9 +163,8 @@ def main() -> None:
 
     results: dict[str, list[dict[str, Any]]] = {}
     for name in options.tasks:
-        setting = SETTINGS[name]
-        methods = [f"PowerSGD {rank}" for rank in options.tune_powersgd or [setting.powersgd_rank]]
-        methods = methods if options.tune_powersgd else ["bf16 hook", *methods, *GRADWIRE]
+        setting = SETTINGS[name]._replace(bucket_mb=options.bucket_mb)
+        methods = options.methods or ["bf16 hook", f"PowerSGD {setting.powersgd_rank}", *GRADWIRE]
         # Off the clocks, the process loads its kernels and data, for all methods alike.
         for method in (STOCK, *methods):
             Run(setting, method, 0).train(1)

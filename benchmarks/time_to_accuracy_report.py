@@ -65,7 +65,11 @@ def step_seconds(seeds: Seeds, method: str) -> float:
 def final_quality(seeds: Seeds, method: str) -> list[str]:
     loss, accuracy = map(statistics.fmean, zip(*(e[method]["final"] for e in seeds), strict=True))
     exact = statistics.fmean(each[STOCK]["final"][0] for each in seeds)
-    return [f"{loss:.4f} ({loss / exact - 1:+.2%})", f"{accuracy:.2f}%"]
+    changes = [(each[method]["final"][0] - each[STOCK]["final"][0]) / exact for each in seeds]
+    if not any(changes):
+        return [f"{loss:.4f}", f"{accuracy:.2f}%"]
+    error = statistics.stdev(changes) / math.sqrt(len(seeds)) if seeds[1:] else math.nan
+    return [f"{loss / exact - 1:+.2%} ± {error:.2%}", f"{accuracy:.2f}%"]
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:
