@@ -20,6 +20,7 @@ from gradwire.parallel.auto.tuner import EXACT_STEPS
 from gradwire.testing import assert_same
 from tests.collectives.stand_ins import pretend_gpus
 from tests.models import Awkward, batch, mlp, tokens
+from tests.parallel.runs import take_steps, whole_gradient, wrapped
 from tests.pool import Pool
 from tests.reference import assert_same_on_all_ranks, relative_error
 
@@ -68,15 +69,11 @@ def slow_link():
 
 
 def build(verb, compression="auto", seed=0, **options):
-    model = getattr(gw, verb)(mlp(seed, width=400), compression=compression, **options)
-    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    return wrapped(verb, mlp(seed, width=400), compression=compression, **options)
 
 
 def train(state, steps):
-    for step in steps:
-        state["optimizer"].zero_grad()
-        state["model"](batch(dist.get_rank(), step)).square().mean().backward()
-        state["optimizer"].step()
+    take_steps(state, steps)
     return gw.stats(state["model"])
 
 
@@ -85,10 +82,7 @@ def weights(state):
 
 
 def gradient(state):
-    grads = [each.grad for each in state["model"].parameters()]
-    return torch.cat(
-        [(g.full_tensor() if hasattr(g, "full_tensor") else g).flatten() for g in grads]
-    )
+    return whole_gradient(state["model"])
 
 
 def check_slow_link(verb):

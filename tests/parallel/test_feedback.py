@@ -6,7 +6,8 @@ from torch import nn
 import gradwire as gw
 from gradwire.testing import assert_same
 from tests.collectives.stand_ins import pretend_gpus
-from tests.models import batch, mlp
+from tests.models import mlp
+from tests.parallel.runs import take_steps, whole_gradient, wrapped
 from tests.pool import Pool
 from tests.reference import assert_same_on_all_ranks, ordered_sum, relative_error, values
 
@@ -35,10 +36,7 @@ def terms(rank, step=0, dtype=torch.float32):
 def reduced(model, gradients):
     model.zero_grad()
     model(gradients).backward()
-    grads = [each.grad for each in model.parameters()]
-    return torch.cat(
-        [(g.full_tensor() if hasattr(g, "full_tensor") else g).flatten() for g in grads]
-    )
+    return whole_gradient(model)
 
 
 def true_mean(step, dtype=torch.float32):
@@ -123,15 +121,11 @@ def test_scales_skipped_steps_and_zeros(ranks, hosts, check, verb):
 
 def build(verb, seed=0, compression=FEEDBACK):
     options = {"bucket_cap_mb": 0.3} if verb == "replicate" else {}
-    model = getattr(gw, verb)(mlp(seed, width=4200), compression=compression, **options)
-    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    return wrapped(verb, mlp(seed, width=4200), compression=compression, **options)
 
 
 def train(state, steps):
-    for step in steps:
-        state["optimizer"].zero_grad()
-        state["model"](batch(dist.get_rank(), step)).square().mean().backward()
-        state["optimizer"].step()
+    take_steps(state, steps)
     return gw.full_state_dict(state["model"])
 
 

@@ -1,0 +1,26 @@
+"""A small training run under either verb, as the state that a checkpoint takes."""
+
+import torch
+import torch.distributed as dist
+
+import gradwire as gw
+from tests.models import batch
+
+
+def wrapped(verb, network, **options):
+    model = getattr(gw, verb)(network, **options)
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+
+def take_steps(state, steps):
+    for step in steps:
+        state["optimizer"].zero_grad()
+        state["model"](batch(dist.get_rank(), step)).square().mean().backward()
+        state["optimizer"].step()
+
+
+def whole_gradient(model):
+    grads = [each.grad for each in model.parameters()]
+    return torch.cat(
+        [(g.full_tensor() if hasattr(g, "full_tensor") else g).flatten() for g in grads]
+    )
